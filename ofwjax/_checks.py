@@ -1,0 +1,61 @@
+"""Argument checks. A traced value passes here; the compiled code flags it instead."""
+
+import math
+import operator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ofwjax._tree import PyTree, is_traced
+
+
+def check_range(
+    name: str,
+    value: Any,
+    low: float = 0.0,
+    high: float = math.inf,
+    *,
+    open_low: bool = False,
+    remedy: str = "",
+) -> None:
+    """Raise unless every entry of `value` is a finite real number from `low` to `high`."""
+    if is_traced(value):
+        return
+    allowed = f"{'(' if open_low else '['}{low:g}, {high:g}{']' if high < math.inf else ')'}"
+    array = np.asarray(value)
+    if not any(jnp.issubdtype(array.dtype, kind) for kind in (jnp.integer, jnp.floating)):
+        raise TypeError(f"{name} must be a real number in {allowed}, got {value!r}.")
+    array = array.astype(float)
+    good = np.isfinite(array) & (array <= high) & (array > low if open_low else array >= low)
+    if not good.all():
+        raise ValueError(f"{name} must be in {allowed}, got {array[~good][0]:g}. {remedy}".strip())
+
+
+def check_count(name: str, value: Any, low: int = 1) -> int:
+    """Return `value` as a Python int, or raise unless it is a whole number of at least `low`."""
+    try:
+        count = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} must be a Python integer >= {low}, got {value!r}.") from None
+    if count < low:
+        raise ValueError(f"{name} must be an integer >= {low}, got {count}.")
+    return count
+
+
+def check_real(what: str, tree: PyTree) -> None:
+    """Raise if `what`, which needs an order on the numbers, is given complex ones."""
+    if any(jnp.iscomplexobj(leaf) for leaf in jax.tree.leaves(tree)):
+        raise TypeError(f"{what} has no complex meaning. Pass real arrays, or use a norm ball.")
+
+
+def check_floating(params: PyTree) -> None:
+    """Raise if a leaf of `params` cannot hold a fraction of a step."""
+    for path, leaf in jax.tree.leaves_with_path(params):
+        dtype = jnp.result_type(leaf)
+        if not jnp.issubdtype(dtype, jnp.inexact):
+            raise TypeError(
+                f"params{jax.tree_util.keystr(path)} has dtype {dtype}, and must be floating. "
+                "Convert it with .astype(float)."
+            )

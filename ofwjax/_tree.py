@@ -1,0 +1,100 @@
+"""Pytree and dtype helpers."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, TypeAlias, TypeVar, dataclass_transform
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+PyTree: TypeAlias = Any
+Scalar: TypeAlias = Any  # a Python number, or a 0-d array that may be traced
+
+T = TypeVar("T")
+
+
+def static(**options: Any) -> Any:
+    """Mark a field of a `pytree_class` as part of its structure rather than a leaf."""
+    return dataclasses.field(metadata={"static": True}, **options)
+
+
+@dataclass_transform(frozen_default=True, field_specifiers=(static,))
+def pytree_class(cls: type[T]) -> type[T]:
+    """Make `cls` a frozen dataclass and a pytree.
+
+    Unflattening skips `__post_init__`, because JAX rebuilds pytrees around tracers, axis numbers
+    and placeholders that no validation would accept.
+    """
+    dataclasses.dataclass(frozen=True, eq=False)(cls)
+    fields = dataclasses.fields(cls)  # type: ignore[arg-type]
+    fixed = [field.name for field in fields if field.metadata.get("static")]
+    leaves = [field.name for field in fields if field.name not in fixed]
+
+    def flatten(node: T) -> tuple[list[tuple[Any, Any]], tuple[Any, ...]]:
+        children = [(jax.tree_util.GetAttrKey(name), getattr(node, name)) for name in leaves]
+        return children, tuple(getattr(node, name) for name in fixed)
+
+    def unflatten(structure: tuple[Any, ...], children: Any) -> T:
+        node = object.__new__(cls)
+        vars(node).update(zip(fixed + leaves, (*structure, *children), strict=True))
+        return node
+
+    jax.tree_util.register_pytree_with_keys(cls, flatten, unflatten)
+    return cls
+
+
+def is_traced(tree: PyTree) -> bool:
+    """Whether any leaf's value is unknown until the compiled code runs."""
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def working_dtype(*arrays: Any) -> np.dtype:
+    """The dtype to compute in: that of the arrays, and at least float32."""
+    dtypes = [jnp.result_type(array) for array in arrays]
+    return jnp.result_type(jnp.float32, *(d for d in dtypes if jnp.finfo(inexact(d)).bits >= 32))
+
+
+def inexact(dtype: Any) -> np.dtype:
+    """`dtype` if it is floating or complex, else the default float."""
+    return jnp.result_type(dtype if jnp.issubdtype(dtype, jnp.inexact) else float)
+
+
+def widen(tree: PyTree) -> PyTree:
+    """Cast each leaf to its working dtype."""
+    return jax.tree.map(lambda leaf: jnp.asarray(leaf, working_dtype(leaf)), tree)
+
+
+def cast_like(tree: PyTree, like: PyTree) -> PyTree:
+    """Cast each leaf to the (inexact) dtype of the matching leaf of `like`."""
+    return jax.tree.map(lambda a, b: jnp.asarray(a, inexact(jnp.result_type(b))), tree, like)
+
+
+def real_like(scalar: Scalar, like: Any) -> jax.Array:
+    """`scalar` in the real dtype of `like`, so that multiplying the two promotes neither."""
+    return jnp.asarray(scalar, jnp.finfo(like.dtype).dtype)
+
+
+def ravel(tree: PyTree) -> tuple[jax.Array, Callable[[jax.Array], PyTree]]:
+    """The tree as one vector in its working dtype, and the function that undoes that."""
+    leaves, structure = jax.tree.flatten(tree)
+    dtype = working_dtype(*leaves)
+    vector = jnp.concatenate([jnp.asarray(leaf, dtype).ravel() for leaf in leaves])
+
+    def unravel(vector: jax.Array) -> PyTree:
+        pieces = jnp.split(vector, np.cumsum([jnp.size(leaf) for leaf in leaves[:-1]], dtype=int))
+        shaped = (p.reshape(jnp.shape(leaf)) for p, leaf in zip(pieces, leaves, strict=True))
+        return cast_like(structure.unflatten(shaped), tree)
+
+    return vector, unravel
+
+
+def size(tree: PyTree) -> int:
+    """The number of entries in the tree."""
+    return sum(jnp.size(leaf) for leaf in jax.tree.leaves(tree))
+
+
+def inner(a: PyTree, b: PyTree) -> jax.Array:
+    """The real inner product of two trees, in at least float32."""
+    products = jax.tree.map(lambda x, y: jnp.vdot(x, y, precision="highest").real, widen(a), widen(b))
+    return jnp.asarray(sum(jax.tree.leaves(products), 0.0))

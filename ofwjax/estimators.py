@@ -1,0 +1,37 @@
+"""Gradient estimators, for partial feedback.
+
+An estimator is any function `estimator(loss_fn, params, batch, key) -> gradient`. The runners
+record the true loss, and show the learner only the estimate.
+"""
+
+from collections.abc import Callable
+from typing import TypeAlias
+
+import jax
+import jax.numpy as jnp
+from jax.tree_util import Partial
+
+from ofwjax._checks import check_range
+from ofwjax._tree import PyTree, Scalar, real_like
+from ofwjax.linalg import noise
+
+LossFn: TypeAlias = Callable[[PyTree, PyTree], jax.Array]
+Estimator: TypeAlias = Callable[[LossFn, PyTree, PyTree, jax.Array], PyTree]
+
+
+def random_entries(fraction: Scalar) -> Estimator:
+    """Keep each entry of the gradient with probability `fraction`, scaled to stay unbiased."""
+    check_range("fraction", fraction, 0, 1, open_low=True)
+    return Partial(_random_entries, fraction)
+
+
+def _random_entries(
+    fraction: Scalar, loss_fn: LossFn, params: PyTree, batch: PyTree, key: jax.Array
+) -> PyTree:
+    leaves, structure = jax.tree.flatten(jax.grad(loss_fn)(params, batch))
+    weight = jnp.where((fraction > 0) & (fraction <= 1), 1 / fraction, jnp.nan)
+    seeds = jax.random.bits(key, (len(leaves),), jnp.uint32)
+    return structure.unflatten(
+        g * (real_like(weight, g) * (noise.uniform(seed, g.shape) < fraction))
+        for g, seed in zip(leaves, seeds, strict=True)
+    )

@@ -1,0 +1,109 @@
+"""Lanczos iteration for the top eigenvector of a Hermitian operator.
+
+A small residual shows only that *some* eigenvalue is near the estimate, so the stopping rule is a
+different one. If p_0, ..., p_k are the Lanczos polynomials, the squared share of the start vector
+in all eigenvalues above a point s, beyond the estimate, is at most 1 / sum_j p_j(s)^2. A random
+start in n dimensions has a share below risk^2 / n with probability at most `risk`. So once the
+sum passes n / risk^2 at s = estimate * (1 + tolerance), nothing larger than s can be hiding.
+"""
+
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from ofwjax.linalg.operators import Matvec
+from ofwjax.linalg.reductions import unit
+from ofwjax.linalg.tridiagonal import Tridiagonal
+
+RISK = 1e-2
+
+# A top eigenvalue near zero is resolved to the tolerance times this share of the operator's norm.
+_FLOOR = 0.05
+
+
+class _Krylov(NamedTuple):
+    basis: jax.Array
+    current: jax.Array
+    previous: jax.Array
+    matrix: Tridiagonal
+    norm: jax.Array  # bounds the tridiagonal matrix's norm
+
+
+class _Search(NamedTuple):
+    krylov: _Krylov
+    eigenvalue: jax.Array
+    width: jax.Array
+    converged: jax.Array
+
+
+def lanczos(
+    matvec: Matvec,
+    start: jax.Array,
+    *,
+    tolerance: float,
+    dimension: int,
+    max_steps: int | None = None,
+) -> tuple[jax.Array, jax.Array]:
+    """Return a unit top eigenvector, and whether its value is within `tolerance` of the top.
+
+    `start` is a unit vector that was drawn at random in `dimension` dimensions. By default there
+    are steps enough for any positive semidefinite operator. The basis is not reorthogonalised:
+    it loses orthogonality only toward eigenvectors that have converged.
+    """
+    real = start.real.dtype
+    eps = float(jnp.finfo(real).eps)
+    tolerance = max(tolerance, 32 * eps)
+    enough = dimension / RISK**2
+    if max_steps is None:
+        chebyshev = math.log(2 * math.sqrt(enough)) / (2 * math.sqrt(tolerance))
+        max_steps = min(math.ceil(1.25 * chebyshev), 3 * start.size, 2000)
+    stride = 4 if start.size < 500 else 2  # steps between tests, which cost as much as small steps
+
+    def exhausted(krylov: _Krylov) -> jax.Array:
+        residual = krylov.matrix.beta[krylov.matrix.size]
+        return (krylov.matrix.size > 0) & ~(residual > eps * krylov.norm)
+
+    def step(krylov: _Krylov) -> _Krylov:
+        basis, current, previous, (alpha, beta, k), norm = krylov
+        image = matvec(current) - beta[k] * previous
+        diagonal = jnp.vdot(current, image, precision="highest").real
+        image -= diagonal * current
+        length = jnp.sqrt(jnp.vdot(image, image, precision="highest").real)
+        return _Krylov(
+            lax.dynamic_update_index_in_dim(basis, current, k, 0),
+            image / jnp.where(length > 0, length, 1),
+            current,
+            Tridiagonal(
+                lax.dynamic_update_index_in_dim(alpha, diagonal, k, 0),
+                lax.dynamic_update_index_in_dim(beta, length, k + 1, 0),
+                k + 1,
+            ),
+            jnp.maximum(norm, beta[k] + jnp.abs(diagonal) + length),
+        )
+
+    def extend_and_test(search: _Search) -> _Search:
+        stop = jnp.minimum(search.krylov.matrix.size + stride, max_steps)
+        krylov = lax.while_loop(
+            lambda krylov: (krylov.matrix.size < stop) & ~exhausted(krylov), step, search.krylov
+        )
+        matrix, norm = krylov.matrix, krylov.norm
+        width = norm * max(tolerance / 256, 2 * eps)
+        eigenvalue = matrix.top_eigenvalue(jnp.maximum(search.eigenvalue, -norm), norm, width)
+        margin = tolerance * jnp.maximum(jnp.abs(eigenvalue), _FLOOR * norm)
+        certain = matrix.growth(eigenvalue + jnp.maximum(margin, 2 * width)) >= enough
+        return _Search(krylov, eigenvalue, width, certain | exhausted(krylov))
+
+    zero = jnp.zeros((), real)
+    empty = Tridiagonal(jnp.zeros(max_steps, real), jnp.zeros(max_steps + 1, real), jnp.int32(0))
+    basis = jnp.zeros((max_steps, start.size), start.dtype)
+    krylov = _Krylov(basis, start, jnp.zeros_like(start), empty, zero)
+    krylov, eigenvalue, width, converged = lax.while_loop(
+        lambda search: ~search.converged & (search.krylov.matrix.size < max_steps),
+        extend_and_test,
+        _Search(krylov, zero - jnp.inf, zero, jnp.bool_(False)),
+    )
+    weights = krylov.matrix.top_eigenvector(eigenvalue, jnp.where(width > 0, 3 * width, 1))
+    return unit(lax.dot(weights.astype(start.dtype), krylov.basis, precision="highest")), converged

@@ -1,0 +1,97 @@
+"""Maxima and their positions, in the forms that XLA compiles well.
+
+`jnp.argmax` is not vectorised on the CPU, and `jnp.max` of a long vector can lose a NaN there. So
+these compare floats through their bits: as integers, magnitudes keep their order, and infinity
+and NaN come last.
+"""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from ofwjax._tree import PyTree, widen
+
+_BLOCK = 1024
+
+
+def _bits(x: jax.Array) -> jax.Array:
+    return lax.bitcast_convert_type(lax.stop_gradient(x), jnp.dtype(f"int{8 * x.dtype.itemsize}"))
+
+
+def _magnitude_key(x: jax.Array) -> jax.Array:
+    bits = _bits(jnp.abs(x) if jnp.iscomplexobj(x) else x)
+    return bits & jnp.iinfo(bits.dtype).max
+
+
+def _negated_key(x: jax.Array) -> jax.Array:
+    return jnp.where(_bits(x) < 0, _magnitude_key(x), -_magnitude_key(x))
+
+
+def _max(keys: jax.Array) -> jax.Array:
+    """The maximum of integers over the last axis.
+
+    XLA splits a plain reduction into slow window reductions, but leaves one with two results
+    alone, and LLVM then merges the twins into a single vectorised loop.
+    """
+    lowest = keys.dtype.type(jnp.iinfo(keys.dtype).min)
+    twins = lax.reduce((keys, keys), (lowest, lowest), _max_of_twins, [keys.ndim - 1])
+    return lax.max(*twins)
+
+
+def _max_of_twins(a: tuple[jax.Array, ...], b: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+    return tuple(map(lax.max, a, b))
+
+
+def _first_max(x: jax.Array, key: Callable[[jax.Array], jax.Array]) -> tuple[jax.Array, jax.Array]:
+    """The largest key of a vector, and the lowest index that has it."""
+    if x.size <= 16 * _BLOCK:
+        keys = key(x)
+        largest = _max(keys)
+        return largest, -_max(jnp.where(keys == largest, -lax.iota(jnp.int32, x.size), -x.size))
+    # Read a long vector once, on every core, and then search only the block that won.
+    whole = x.size // _BLOCK * _BLOCK
+    blocks = jnp.append(_max(key(x[:whole].reshape(-1, _BLOCK))), _max(key(x[-_BLOCK:])))
+    largest, block = _first_max(blocks, lambda keys: keys)
+    start = jnp.minimum(block * _BLOCK, x.size - _BLOCK)
+    return largest, start + _first_max(lax.dynamic_slice(x, [start], [_BLOCK]), key)[1]
+
+
+def argmax_magnitude(x: jax.Array) -> jax.Array:
+    """The lowest index of a vector's largest magnitude. NaN counts as the largest."""
+    return _first_max(x, _magnitude_key)[1]
+
+
+def argmin(x: jax.Array) -> jax.Array:
+    """The lowest index of a finite, real vector's smallest entry."""
+    return _first_max(x, _negated_key)[1]
+
+
+def max_magnitude(tree: PyTree) -> jax.Array:
+    """The largest magnitude in a tree: NaN if it holds one, and never differentiated."""
+    largest = jnp.zeros((), jnp.float32)
+    for leaf in jax.tree.leaves(widen(tree)):
+        key = _first_max(leaf.ravel(), _magnitude_key)[0] if leaf.size else None
+        if key is not None:
+            largest = jnp.maximum(largest, lax.bitcast_convert_type(key, leaf.real.dtype))
+    return largest
+
+
+def safe_scale(magnitude: jax.Array) -> jax.Array:
+    """A divisor that brings `magnitude` near 1, and whose reciprocal is a normal number."""
+    tiny = jnp.finfo(magnitude.dtype).tiny
+    return jnp.where(magnitude < tiny, 1.0, jnp.minimum(magnitude, 0.25 / tiny))
+
+
+def norm(x: jax.Array) -> jax.Array:
+    """The Euclidean norm, at any scale, with derivative zero at zero."""
+    scale = safe_scale(max_magnitude(x))
+    squared = jnp.vdot(x / scale, x / scale, precision="highest").real
+    return jnp.where(squared == 0, 0.0, scale * jnp.sqrt(jnp.where(squared == 0, 1.0, squared)))
+
+
+def unit(x: jax.Array) -> jax.Array:
+    """`x` over its Euclidean norm, for `x` of moderate scale. Zero stays zero."""
+    squared = jnp.vdot(x, x, precision="highest").real
+    return x * jnp.where(squared == 0, 0.0, lax.rsqrt(jnp.where(squared == 0, 1.0, squared)))

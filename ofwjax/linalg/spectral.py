@@ -1,0 +1,127 @@
+"""The top eigenpair and the top singular triplet of an operator, with their derivatives."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from ofwjax._tree import Scalar
+from ofwjax.linalg import noise
+from ofwjax.linalg.lanczos import lanczos
+from ofwjax.linalg.operators import Matvec, as_operator
+from ofwjax.linalg.reductions import max_magnitude, safe_scale, unit
+
+TOLERANCE = 1e-3
+
+_DENSE_UP_TO = 16  # the side up to which a factorisation is no slower than Lanczos
+
+
+class Eigenpair(NamedTuple):
+    """`A vector = value * vector`."""
+
+    value: jax.Array
+    vector: jax.Array
+    converged: jax.Array
+
+
+class SingularTriplet(NamedTuple):
+    """`A right = value * left`. A zero matrix has value zero, and one vector zero."""
+
+    left: jax.Array
+    value: jax.Array
+    right: jax.Array
+    converged: jax.Array
+
+
+def top_eigenpair(
+    matrix: Any, *, tolerance: float = TOLERANCE, max_steps: int | None = None, seed: Scalar = 0
+) -> Eigenpair:
+    """The largest eigenvalue of a Hermitian matrix or `Operator`, and a unit eigenvector.
+
+    When `converged`, the value is within `tolerance` of the true one: relative to itself, or to a
+    twentieth of the matrix's norm if that is larger. Give each of a run of related matrices its
+    own `seed`, so that none can be orthogonal to the start vector by construction.
+    """
+    operator = as_operator(matrix)
+    size = operator.shape[0]
+    start = _random_unit(seed, size, operator.dtype)
+    scale = safe_scale(max_magnitude(operator.matvec(start)))
+    vector, converged = _top_eigenvector(
+        lambda v: operator.matvec(v) / scale, start, tolerance, size, max_steps
+    )
+    value = jnp.vdot(vector, operator.matvec(vector), precision="highest").real
+    return Eigenpair(value, vector, converged)
+
+
+def top_singular_triplet(
+    matrix: Any, *, tolerance: float = TOLERANCE, max_steps: int | None = None, seed: Scalar = 0
+) -> SingularTriplet:
+    """The largest singular value of a matrix or `Operator`, and its unit vectors.
+
+    When `converged`, the value is within the relative `tolerance` of the true one. The vectors
+    are unit vectors either way. `seed` is as in `top_eigenpair`.
+
+    >>> triplet = top_singular_triplet(jnp.array([[3.0, 4.0]]))
+    >>> round(float(triplet.value), 4)
+    5.0
+    """
+    operator = as_operator(matrix)
+    rows, columns = operator.shape
+    if rows < columns:  # iterate on the shorter side
+        right, value, left, converged = top_singular_triplet(
+            operator.adjoint(), tolerance=tolerance, max_steps=max_steps, seed=seed
+        )
+        return SingularTriplet(left, value, right, converged)
+
+    # This product is half a Lanczos step, and also shows the scale, a zero matrix and any NaN.
+    probe = lax.stop_gradient(operator.rmatvec(_random_unit(seed, rows, operator.dtype)))
+    scale = safe_scale(max_magnitude(probe))
+    right, converged = _top_eigenvector(
+        lambda v: operator.rmatvec(operator.matvec(v) / scale) / scale,
+        unit(probe / scale),
+        (1 - tolerance) ** -2 - 1,
+        rows,
+        max_steps,
+    )
+    image = operator.matvec(right) / scale
+    left = unit(image)
+    value = scale * jnp.vdot(left, image, precision="highest").real
+    return SingularTriplet(left, value, right, converged)
+
+
+def _random_unit(seed: Scalar, size: int, dtype: Any) -> jax.Array:
+    return unit(noise.uniform(seed, (size,), dtype) - 0.5)
+
+
+def _top_eigenvector(
+    matvec: Matvec, start: jax.Array, tolerance: float, dimension: int, max_steps: int | None
+) -> tuple[jax.Array, jax.Array]:
+    """Solve for the eigenvector; differentiate the equation that it solves, not the iteration."""
+
+    def solve(_: Matvec, start: jax.Array) -> tuple[jax.Array, jax.Array]:
+        if start.size <= _DENSE_UP_TO:
+            dense = jax.vmap(matvec, out_axes=1)(jnp.eye(start.size, dtype=start.dtype))
+            return jnp.linalg.eigh(dense, symmetrize_input=False)[1][:, -1], jnp.float32(1)
+        vector, converged = lanczos(
+            matvec, start, tolerance=tolerance, dimension=dimension, max_steps=max_steps
+        )
+        return vector, converged.astype(jnp.float32)  # custom_root cannot carry a boolean
+
+    def residual(vector: jax.Array) -> jax.Array:
+        image = matvec(vector)
+        return image - jnp.vdot(vector, image, precision="highest") * vector
+
+    vector, converged = lax.custom_root(residual, start, solve, _damped_solve, has_aux=True)
+    return vector, converged > 0
+
+
+def _damped_solve(jacobian: Matvec, target: jax.Array) -> jax.Array:
+    """Least squares with a ridge of rounding size: at a tie the derivative is zero, not infinite."""
+    probe = jacobian(_random_unit(0, target.size, target.dtype))
+    eps = float(jnp.finfo(target.dtype).eps)
+    ridge = 4 * eps * (1 + jnp.vdot(probe, probe).real)
+    solution, _ = jax.scipy.sparse.linalg.cg(
+        lambda v: jacobian(jacobian(v)) + ridge * v, target, tol=eps**0.75, maxiter=1000
+    )
+    return jacobian(solution)

@@ -1,0 +1,1 @@
+"""Online methods, as optax transformations over one kernel."""

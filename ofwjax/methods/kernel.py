@@ -1,0 +1,184 @@
+"""The round that every method shares: direction -> oracle -> step."""
+
+import functools
+from typing import Any, NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import lax
+from jax.tree_util import Partial
+
+from ofwjax._checks import check_floating
+from ofwjax._compile import compiled
+from ofwjax._tree import PyTree, cast_like, inner, is_traced, pytree_class, real_like, static, widen
+from ofwjax.methods import rounding
+from ofwjax.methods.directions import DirectionRule
+from ofwjax.methods.rates import Rate, rate_at
+from ofwjax.sets import Set, as_set
+from ofwjax.sets.base import dense
+
+
+class FrankWolfeState(NamedTuple):
+    """What the next round needs.
+
+    Attributes:
+        count: The rounds played.
+        direction_state: The direction rule's state, such as the averaged gradient.
+        oracle_state: The domain's state.
+        sound: False after an infeasible start or a non-finite round; updates are then NaN.
+        unconverged: The rounds whose oracle stopped short of its tolerance.
+        remainder: What rounding has dropped from the params, where that matters; else None.
+        gap: The last round's <direction, params - vertex>. It costs a pass over the params, so it
+            is measured only if it is not None: see `ofwjax.metrics.track_gap`.
+    """
+
+    count: jax.Array
+    direction_state: PyTree
+    oracle_state: PyTree
+    sound: jax.Array
+    unconverged: jax.Array
+    remainder: PyTree | None = None
+    gap: jax.Array | None = None
+
+
+def aim(
+    domain: Set, direction: PyTree, params: PyTree, state: FrankWolfeState
+) -> tuple[PyTree, FrankWolfeState]:
+    """Call the oracle, and return the way from the params to its vertex.
+
+    The way is zero where the direction is zero, and NaN where the direction is not finite.
+    """
+    vertex, oracle_state, info = domain.oracle(direction, state.oracle_state)
+    point = widen(params)
+    if state.remainder is not None:
+        point = jax.tree.map(jnp.add, point, state.remainder)
+
+    def way_in_factor(magnitude: jax.Array, vertex: PyTree, point: PyTree) -> PyTree:
+        pull = jnp.where(jnp.isfinite(magnitude), magnitude > 0, jnp.nan)
+        return jax.tree.map(lambda v, x: real_like(pull, x) * (v.astype(x.dtype) - x), vertex, point)
+
+    way = jax.tree.map(way_in_factor, info.magnitude, dense(vertex), point)
+    finite = map(jnp.isfinite, jax.tree.leaves(info.magnitude))
+    return way, state._replace(
+        oracle_state=oracle_state,
+        sound=functools.reduce(jnp.logical_and, finite, state.sound),
+        unconverged=state.unconverged + jnp.logical_not(info.converged),
+        gap=None if state.gap is None else -inner(direction, way).astype(state.gap.dtype),
+    )
+
+
+def advance(
+    way: PyTree, step_size: jax.Array, params: PyTree, state: FrankWolfeState
+) -> tuple[PyTree, FrankWolfeState]:
+    """End the round: return the updates that go `step_size` of the way."""
+    step_size = jnp.where(state.sound, step_size, jnp.nan)
+    move = jax.tree.map(lambda w: real_like(step_size, w) * w, way)
+    if state.remainder is not None:
+        move = jax.tree.map(jnp.add, move, state.remainder)
+        state = state._replace(remainder=jax.tree.map(rounding.lost_in_rounding, move, params))
+    state = state._replace(count=optax.safe_increment(state.count), sound=jnp.isfinite(step_size))
+    return cast_like(move, params), state
+
+
+def init_state(
+    domain: Set, params: PyTree, direction_state: PyTree = (), fine_steps: bool = False
+) -> FrankWolfeState:
+    """The state before the first round."""
+    zero = jnp.zeros((), jnp.int32)
+    state = FrankWolfeState(zero, direction_state, (), jnp.bool_(True), zero)
+    return state._replace(
+        oracle_state=domain.init_oracle(params),
+        sound=domain.admits(lax.stop_gradient(params)) if jax.tree.leaves(params) else state.sound,
+        remainder=rounding.init_remainder(params, fine_steps),
+    )
+
+
+@pytree_class
+class FrankWolfe:
+    """`x <- x + step_size * (LMO(direction) - x)`."""
+
+    domain: Set
+    direction: DirectionRule
+    step_size: Rate
+    fine_steps: bool = static()
+
+    def init(self, params: PyTree) -> FrankWolfeState:
+        return init_state(self.domain, params, self.direction.init(params), self.fine_steps)
+
+    def update(
+        self, gradient: PyTree, state: FrankWolfeState, params: PyTree, **extra: Any
+    ) -> tuple[PyTree, FrankWolfeState]:
+        direction, direction_state = self.direction.update(
+            gradient, state.direction_state, params, state.count, **extra
+        )
+        way, state = aim(self.domain, direction, params, state._replace(direction_state=direction_state))
+        return advance(way, rate_at(self.step_size, state.count), params, state)
+
+
+def frank_wolfe(
+    domain: Any, direction: DirectionRule, step_size: Rate
+) -> optax.GradientTransformationExtraArgs:
+    """The Frank-Wolfe method that follows a direction rule with a given step size."""
+    fine_steps = isinstance(step_size, float) and 0 < step_size < rounding.FINE_STEP
+    return transformation(FrankWolfe(as_set(domain), direction, step_size, fine_steps))
+
+
+class Method(Protocol):
+    """A pytree of hyperparameters with a pure `init` and `update`. Its state has `sound`."""
+
+    @property
+    def domain(self) -> Set: ...
+
+    def init(self, params: PyTree) -> Any: ...
+
+    def update(self, gradient: PyTree, state: Any, params: PyTree, **extra: Any) -> Any: ...
+
+
+def transformation(method: Method) -> optax.GradientTransformationExtraArgs:
+    """Give a method optax's interface, and the checks on its input.
+
+    The result is a pytree of the method's hyperparameters, so the runners do not compile again
+    when only those change.
+    """
+    return optax.GradientTransformationExtraArgs(Partial(_init, method), Partial(_update, method))
+
+
+@compiled
+def _compiled_init(method: Method, params: PyTree) -> Any:
+    return method.init(params)
+
+
+def _init(method: Method, params: PyTree) -> Any:
+    check_floating(params)
+    if not jax.tree.leaves(params):  # optax.tree.map_params probes with a placeholder
+        return method.init(params)
+    state = _compiled_init(method, params)
+    if not is_traced(state.sound) and not state.sound.all():
+        raise ValueError(
+            f"The start is outside the domain{_by_how_much(method.domain, params)}. "
+            "Start from a feasible point, such as domain.start(params)."
+        )
+    return state
+
+
+def _by_how_much(domain: Set, params: PyTree) -> str:
+    try:
+        return f": its violation is {float(domain.violation(params)):.6g}"
+    except NotImplementedError:
+        return ": it is not finite"
+
+
+def _update(
+    method: Method, updates: PyTree, state: Any, params: PyTree = None, **extra: Any
+) -> tuple[PyTree, Any]:
+    if params is None:
+        raise ValueError("A Frank-Wolfe step needs the params: call update(grads, state, params).")
+    params = jax.tree.map(jnp.asarray, params)
+
+    def like_params(g: jax.Array, x: jax.Array) -> jax.Array:
+        if jnp.shape(g) != x.shape:
+            raise ValueError(f"A gradient has shape {jnp.shape(g)}, but its params have {x.shape}.")
+        return jnp.asarray(g, x.dtype)
+
+    return method.update(jax.tree.map(like_params, updates, widen(params)), state, params, **extra)

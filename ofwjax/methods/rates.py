@@ -1,0 +1,41 @@
+"""Step sizes and averaging weights: numbers, traced values or optax schedules."""
+
+from typing import TypeAlias
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from ofwjax._checks import check_range
+from ofwjax._tree import Scalar
+
+Rate: TypeAlias = Scalar | optax.Schedule
+
+
+def choose_rate(name: str, rate: Rate | None, horizon: Scalar | None, exponent: float) -> Rate:
+    """`rate`, checked, or else the theorem's `horizon ** exponent`."""
+    if horizon is not None:
+        check_range("horizon", horizon, 1, remedy="It is the number of rounds.")
+    if rate is not None:
+        return check_rate(name, rate)
+    if horizon is None:
+        raise TypeError(f"Give {name}, or give horizon=T to use T**{exponent:.3g}.")
+    return horizon**exponent
+
+
+def check_rate(name: str, rate: Rate) -> Rate:
+    """Return `rate`, or raise unless it is a schedule or a single number in its range."""
+    if not callable(rate):
+        check_range(name, rate, 0, 1, open_low=name == "rho", remedy="It is a mixing weight.")
+        if jnp.ndim(rate):
+            raise ValueError(
+                f"{name} must be one number, got shape {jnp.shape(rate)}. "
+                "Use ofwjax.sweep or jax.vmap to try several."
+            )
+    return rate
+
+
+def rate_at(rate: Rate, count: jax.Array) -> jax.Array:
+    """The rate in round `count`. Outside [0, 1] it is NaN, since it would leave the set."""
+    value = jnp.asarray(rate(count) if callable(rate) else rate)
+    return jnp.where((value >= 0) & (value <= 1), value, jnp.nan)

@@ -1,0 +1,34 @@
+"""Steps that the params' dtype would round away.
+
+A step smaller than the spacing of the params is lost on the large entries and kept on the small
+ones, which walks the iterate out of its set. Carrying what was lost into the next round stops that.
+"""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from ofwjax._tree import PyTree, widen
+
+# Below this step, float32 can stall more than 1e-4 of the radius away from a vertex.
+FINE_STEP = 5e-4
+
+
+def init_remainder(params: PyTree, fine_steps: bool) -> PyTree | None:
+    """Zeros if these params need a remainder, else None: it costs a pass over them each round."""
+    bits = min((jnp.finfo(leaf.dtype).bits for leaf in jax.tree.leaves(params)), default=64)
+    needed = bits < 32 or (bits == 32 and fine_steps)
+    return jax.tree.map(jnp.zeros_like, widen(params)) if needed else None
+
+
+def lost_in_rounding(move: jax.Array, x: jax.Array) -> jax.Array:
+    """The part of `move` that is lost when it is cast to the dtype of `x` and added to it."""
+
+    def rounded(value: jax.Array) -> jax.Array:
+        if value.dtype == x.dtype:
+            return value
+        # XLA removes a pair of casts, but keeps this.
+        return lax.reduce_precision(value, exponent_bits=8, mantissa_bits=jnp.finfo(x.dtype).nmant)
+
+    wide = x.astype(move.dtype)
+    return move - (rounded(wide + rounded(move)) - wide)

@@ -1,0 +1,182 @@
+"""A whole horizon as one compiled scan."""
+
+import warnings
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import lax
+
+from ofwjax._checks import check_floating
+from ofwjax._compile import compiled
+from ofwjax._tree import PyTree, is_traced
+from ofwjax.estimators import Estimator, LossFn
+from ofwjax.linalg.reductions import max_magnitude
+from ofwjax.metrics import Metrics, kernel_states, track_gap
+from ofwjax.runners.rounds import Carry, Game
+
+
+class Result(NamedTuple):
+    """The outcome of a horizon.
+
+    Attributes:
+        params: The point after the last round.
+        state: The optimiser's state, to continue from.
+        losses: `losses[t]` is the loss suffered in round t, before its update.
+        first_bad_round: The first round that made the params non-finite, or -1.
+        unconverged: How many oracle calls stopped short of their tolerance.
+        metrics: Each requested metric, with one entry for each round.
+    """
+
+    params: PyTree
+    state: PyTree
+    losses: jax.Array
+    first_bad_round: jax.Array
+    unconverged: jax.Array
+    metrics: dict[str, PyTree]
+
+
+def run(
+    opt: optax.GradientTransformation,
+    loss_fn: LossFn,
+    params: PyTree,
+    stream: PyTree,
+    *,
+    state: PyTree = None,
+    key: jax.Array | None = None,
+    estimator: Estimator | None = None,
+    metrics: Metrics | None = None,
+) -> Result:
+    """Play every round of `stream` with any optax optimiser, in one `lax.scan`.
+
+    It compiles once for given functions and shapes, and works under `jit`, `vmap` and `grad`.
+
+    Args:
+        opt: The learner.
+        loss_fn: `loss_fn(params, batch)` returns the round's loss.
+        params: The first point to play.
+        stream: A pytree of arrays with a leading axis of rounds; each slice is a `batch`.
+        state: An earlier result's state, to continue from.
+        key: The estimator's PRNG key. Each round folds in the optimiser's count, so a run that is
+            continued with the same key equals an unbroken one.
+        estimator: Gives the learner an estimate of the gradient; see `ofwjax.estimators`.
+        metrics: Functions of a round, by name, to record; see `ofwjax.metrics`.
+
+    Raises:
+        FloatingPointError: A round made the params non-finite. Under a JAX transformation, read
+            `first_bad_round` instead.
+
+    >>> from ofwjax import ofw, sets
+    >>> targets = jnp.tile(jnp.array([0.25, 0.75]), (400, 1))
+    >>> loss_fn = lambda x, target: jnp.sum((x - target) ** 2)
+    >>> result = run(ofw(sets.Simplex(), horizon=400), loss_fn, jnp.array([1.0, 0.0]), targets)
+    >>> bool(result.losses[-1] < 0.01 < result.losses[0])
+    True
+    """
+    count_rounds(stream)
+    game = make_game(opt, loss_fn, key, estimator, metrics)
+    check_floating(params)
+    params = jax.tree.map(as_array, params)
+    result = _run(game, params, opt.init(params) if state is None else state, stream, key)
+    report(result.first_bad_round, result.unconverged)
+    return result
+
+
+def as_array(leaf: PyTree) -> jax.Array:
+    """An array that is not weakly typed, so that a result can be fed back without compiling."""
+    if isinstance(leaf, jax.Array) and not leaf.weak_type:
+        return leaf
+    return jnp.asarray(leaf, jnp.result_type(leaf))
+
+
+def count_rounds(stream: PyTree) -> int:
+    """The length of the stream's leading axis, on which its leaves must agree."""
+    shapes = {
+        f"stream{jax.tree_util.keystr(path)}": jnp.shape(leaf)
+        for path, leaf in jax.tree.leaves_with_path(stream)
+    }
+    lengths = {shape[:1] for shape in shapes.values()}
+    if len(lengths) != 1 or lengths == {()}:
+        shown = dict(list(shapes.items())[:10])
+        raise ValueError(
+            f"The stream's arrays need one leading axis of rounds, of equal length; got {shown}. "
+            "For a loss that takes no data, pass jnp.arange(T)."
+        )
+    return lengths.pop()[0]
+
+
+def make_game(
+    opt: optax.GradientTransformation,
+    loss_fn: LossFn,
+    key: jax.Array | None,
+    estimator: Estimator | None,
+    metrics: Metrics | None,
+) -> Game:
+    """Check the arguments that every runner shares."""
+    if not (hasattr(opt, "init") and hasattr(opt, "update")):
+        raise TypeError(f"opt must be an optax optimiser, such as ofwjax.ofw(...); got {opt!r}.")
+    if estimator is not None and key is None:
+        raise ValueError("An estimator needs a key: pass key=jax.random.key(0).")
+    if metrics is not None and not (hasattr(metrics, "values") and all(map(callable, metrics.values()))):
+        raise TypeError(
+            f'metrics must map names to functions, as in {{"gap": ofwjax.metrics.gap}}; got {metrics!r}.'
+        )
+    return Game(opt, loss_fn, estimator, dict(metrics or {}))
+
+
+def report(first_bad_round: jax.Array, unconverged: jax.Array) -> None:
+    """Raise or warn about what went wrong, if that is known yet."""
+    if is_traced((first_bad_round, unconverged)):
+        return
+    if int(first_bad_round) >= 0:
+        raise FloatingPointError(
+            f"Round {int(first_bad_round)} (counted from 0) made the params non-finite. Check that "
+            "round's batch and gradient, and that step_size and rho stay in [0, 1]. "
+            "optax.apply_if_finite skips rounds whose gradient is not finite."
+        )
+    if int(unconverged):
+        warnings.warn(
+            f"{int(unconverged)} oracle calls stopped short of their tolerance. The params are "
+            "feasible; raise the set's max_steps for more accurate vertices.",
+            RuntimeWarning,
+            stacklevel=3,
+        )
+
+
+def rounds_played(state: PyTree) -> jax.Array:
+    """The optimiser's outermost count, or zero if it keeps none."""
+    counts = [
+        (len(path), leaf)
+        for path, leaf in jax.tree.leaves_with_path(state)
+        if path and getattr(path[-1], "name", None) == "count"
+    ]
+    return jnp.max(min(counts, key=lambda count: count[0])[1]) if counts else jnp.int32(0)
+
+
+def count_unconverged(state: PyTree) -> jax.Array:
+    """The oracle calls so far that stopped short of their tolerance."""
+    return sum((s.unconverged.sum(dtype=jnp.int32) for s in kernel_states(state)), jnp.int32(0))
+
+
+@compiled
+def _run(game: Game, params: PyTree, state: PyTree, stream: PyTree, key: jax.Array | None) -> Result:
+    rounds = count_rounds(stream)
+    keys = None
+    if game.estimator is not None:
+        keys = jax.vmap(jax.random.fold_in, (None, 0))(key, rounds_played(state) + jnp.arange(rounds))
+    state = jax.tree.map(jnp.asarray, state)
+    start = Carry(params, track_gap(state) if game.metrics else state, jnp.int32(0))
+    end, (losses, records) = lax.scan(lambda carry, xs: game.play(carry, *xs), start, (stream, keys))
+
+    good_rounds = jnp.where(
+        jnp.isfinite(max_magnitude(end.params)), end.good_rounds, jnp.minimum(end.good_rounds, rounds - 1)
+    )
+    return Result(
+        end.params,
+        end.state,
+        losses,
+        jnp.where(good_rounds == rounds, -1, good_rounds),
+        count_unconverged(end.state) - count_unconverged(state),
+        records,
+    )

@@ -1,0 +1,127 @@
+"""What a domain offers to the methods."""
+
+import abc
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from ofwjax._checks import check_range
+from ofwjax._tree import PyTree, Scalar, cast_like, inexact, widen
+from ofwjax.linalg.reductions import max_magnitude
+
+
+class OracleInfo(NamedTuple):
+    """What an oracle learned on the way to its vertex.
+
+    Attributes:
+        magnitude: Any norm of the direction. At zero the iterate stays where it is, and if it is
+            not finite the update is NaN. A product gives a pytree, with one for each factor.
+        converged: False if an iteration stopped short of its tolerance.
+    """
+
+    magnitude: PyTree
+    converged: Scalar = True
+
+
+class Set(abc.ABC):
+    """A compact convex set. A subclass needs only `lmo`."""
+
+    @abc.abstractmethod
+    def lmo(self, direction: PyTree) -> PyTree:
+        """The point v of the set that minimises <direction, v>."""
+
+    def violation(self, x: PyTree) -> jax.Array:
+        """How far `x` breaks the set's constraints, in their own units; zero inside the set."""
+        raise NotImplementedError(f"{type(self).__name__} was given no violation(x). Supply one.")
+
+    def diameter(self, x: PyTree) -> jax.Array:
+        """The largest Euclidean distance between two points of the set that are shaped like `x`."""
+        raise NotImplementedError(f"{type(self).__name__} was given no diameter(x). Supply one.")
+
+    def start(self, like: PyTree) -> PyTree:
+        """A feasible point with the structure, shapes and dtypes of `like`."""
+        return self.lmo(full_like(like, 0.0))
+
+    def admits(self, x: PyTree) -> jax.Array:
+        """Whether `x` is feasible to rounding. A set with no `violation` takes it on trust."""
+        try:
+            return self.violation(x) <= slack(x) * self._extent(x)
+        except NotImplementedError:
+            return jnp.isfinite(max_magnitude(x))
+
+    def _extent(self, x: PyTree) -> jax.Array:
+        """The size against which a violation counts as small."""
+        return max_magnitude(x)
+
+    def init_oracle(self, params: PyTree) -> PyTree:
+        """The first `oracle_state`."""
+        return ()
+
+    def oracle(self, direction: PyTree, oracle_state: PyTree) -> tuple[PyTree, PyTree, OracleInfo]:
+        """`lmo` as the methods call it: `(vertex, oracle_state, info)`.
+
+        Override it to keep state between rounds, to report convergence, or to return a vertex
+        whose nodes keep their structure until their `dense()` is called.
+        """
+        vertex = self.lmo(direction)
+        magnitude = max_magnitude(direction)
+        return vertex, oracle_state, OracleInfo(magnitude + 0 * max_magnitude(vertex))
+
+
+class ClosedFormSet(Set):
+    """A set whose vertex is finite whenever its direction is, which saves a pass over it."""
+
+    def oracle(self, direction: PyTree, oracle_state: PyTree) -> tuple[PyTree, PyTree, OracleInfo]:
+        return self.lmo(direction), oracle_state, OracleInfo(max_magnitude(direction))
+
+
+class Ball(ClosedFormSet):
+    """The points whose `norm` is at most `radius`."""
+
+    radius: Scalar
+
+    def __post_init__(self) -> None:
+        check_range("radius", self.radius)
+
+    @abc.abstractmethod
+    def norm(self, x: PyTree) -> jax.Array:
+        """The norm that defines the ball."""
+
+    def violation(self, x: PyTree) -> jax.Array:
+        return jnp.maximum(self.norm(widen(x)) - self.radius, 0)
+
+    def diameter(self, x: PyTree) -> jax.Array:
+        return 2.0 * jnp.asarray(self.radius)
+
+    def start(self, like: PyTree) -> PyTree:
+        return full_like(like, 0.0)
+
+    def _extent(self, x: PyTree) -> jax.Array:
+        return jnp.asarray(self.radius)
+
+
+def full_like(like: PyTree, value: Scalar) -> PyTree:
+    """A floating tree like `like`, filled with `value`."""
+    return cast_like(jax.tree.map(lambda leaf: jnp.full(jnp.shape(leaf), value), like), like)
+
+
+def epsilon(x: PyTree) -> float:
+    """The spacing of the coarsest dtype in `x`."""
+    return max(float(jnp.finfo(inexact(jnp.result_type(leaf))).eps) for leaf in jax.tree.leaves(x))
+
+
+def slack(x: PyTree) -> float:
+    """The relative violation that rounding can explain, in a start or after a long run."""
+    return max(2e-3, 4 * epsilon(x))
+
+
+def dense(vertex: PyTree) -> PyTree:
+    """A vertex with each structured node replaced by its array."""
+    return jax.tree.map(
+        lambda node: node.dense() if _is_structured(node) else node, vertex, is_leaf=_is_structured
+    )
+
+
+def _is_structured(node: PyTree) -> bool:
+    return callable(getattr(type(node), "dense", None))
