@@ -1,5 +1,6 @@
 """`jax.jit` for functions whose arguments mix arrays with functions and other objects."""
 
+import contextvars
 import functools
 from collections.abc import Callable, Hashable
 from typing import Any, ParamSpec, TypeVar
@@ -14,6 +15,8 @@ R = TypeVar("R")
 # This pass turns each sum of over 32 entries into a cascade of unvectorised window sums, which
 # makes a round on 100 to 1,000 entries five times slower.
 _CPU_OPTIONS = {"xla_disable_hlo_passes": "tree_reduction_rewriter"}
+
+_outermost = contextvars.ContextVar("outermost", default=False)
 
 
 class _Identity:
@@ -48,6 +51,11 @@ def at_top_level() -> bool:
         return current == get_opaque_trace_state()
 
 
+def is_outermost() -> bool:
+    """Whether the code being traced will be compiled for the CPU as it stands, untransformed."""
+    return _outermost.get()
+
+
 def compiled(function: Callable[P, R], *, donate_first: bool = False) -> Callable[P, R]:
     """Compile `function`, tracing the arrays and floats among its arguments' leaves.
 
@@ -56,14 +64,20 @@ def compiled(function: Callable[P, R], *, donate_first: bool = False) -> Callabl
     buffers of the first argument are given up to the result.
     """
 
-    def traced(structure: Any, fixed: tuple[Any, ...], donated: list, kept: list) -> R:
+    def traced(
+        outermost: bool, structure: Any, fixed: tuple[Any, ...], donated: list, kept: list
+    ) -> R:
         objects = (key.value if isinstance(key, _Identity) else key for key in fixed)
         leaves = (b if a is None else a for a, b in zip(donated + kept, objects, strict=True))
         args, kwargs = structure.unflatten(leaves)
-        return function(*args, **kwargs)
+        token = _outermost.set(outermost)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            _outermost.reset(token)
 
     traced.__name__ = function.__name__
-    jit = functools.partial(jax.jit, traced, static_argnums=(0, 1), donate_argnums=2)
+    jit = functools.partial(jax.jit, traced, static_argnums=(0, 1, 2), donate_argnums=3)
     # JAX takes compiler options only on the outermost jit.
     plain, tuned = jit(), jit(compiler_options=_CPU_OPTIONS)
 
@@ -74,6 +88,6 @@ def compiled(function: Callable[P, R], *, donate_first: bool = False) -> Callabl
         fixed = tuple(None if _is_data(leaf) else _key(leaf) for leaf in leaves)
         cut = len(jax.tree.leaves(args[0])) if donate_first else 0
         on_cpu = at_top_level() and jax.default_backend() == "cpu"
-        return (tuned if on_cpu else plain)(structure, fixed, data[:cut], data[cut:])
+        return (tuned if on_cpu else plain)(on_cpu, structure, fixed, data[:cut], data[cut:])
 
     return call

@@ -92,9 +92,3 @@ def ravel(tree: PyTree) -> tuple[jax.Array, Callable[[jax.Array], PyTree]]:
 def size(tree: PyTree) -> int:
     """The number of entries in the tree."""
     return sum(jnp.size(leaf) for leaf in jax.tree.leaves(tree))
-
-
-def inner(a: PyTree, b: PyTree) -> jax.Array:
-    """The real inner product of two trees, in at least float32."""
-    products = jax.tree.map(lambda x, y: jnp.vdot(x, y, precision="highest").real, widen(a), widen(b))
-    return jnp.asarray(sum(jax.tree.leaves(products), 0.0))

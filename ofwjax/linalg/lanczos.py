@@ -15,10 +15,11 @@ import jax.numpy as jnp
 from jax import lax
 
 from ofwjax.linalg.operators import Matvec
+from ofwjax.linalg.products import dot, matmul
 from ofwjax.linalg.reductions import unit
 from ofwjax.linalg.tridiagonal import Tridiagonal
 
-RISK = 1e-2
+RISK = 1e-3
 
 # A top eigenvalue near zero is resolved to the tolerance times this share of the operator's norm.
 _FLOOR = 0.05
@@ -69,9 +70,9 @@ def lanczos(
     def step(krylov: _Krylov) -> _Krylov:
         basis, current, previous, (alpha, beta, k), norm = krylov
         image = matvec(current) - beta[k] * previous
-        diagonal = jnp.vdot(current, image, precision="highest").real
+        diagonal = dot(current, image)
         image -= diagonal * current
-        length = jnp.sqrt(jnp.vdot(image, image, precision="highest").real)
+        length = jnp.sqrt(dot(image, image))
         return _Krylov(
             lax.dynamic_update_index_in_dim(basis, current, k, 0),
             image / jnp.where(length > 0, length, 1),
@@ -106,4 +107,4 @@ def lanczos(
         _Search(krylov, zero - jnp.inf, zero, jnp.bool_(False)),
     )
     weights = krylov.matrix.top_eigenvector(eigenvalue, jnp.where(width > 0, 3 * width, 1))
-    return unit(lax.dot(weights.astype(start.dtype), krylov.basis, precision="highest")), converged
+    return unit(matmul(weights.astype(start.dtype), krylov.basis)), converged

@@ -34,4 +34,6 @@ def fingerprint(array: jax.Array) -> jax.Array:
     """A seed that changes with the pattern of an array's entries, but not with their scale."""
     entries = lax.stop_gradient(array).real.ravel()
     rises = entries[1:] > entries[:-1]
-    return jnp.sum(jnp.where(rises, _mix(lax.iota(jnp.uint32, rises.size) + 1), 0), dtype=jnp.uint32)
+    return jnp.sum(
+        jnp.where(rises, _mix(lax.iota(jnp.uint32, rises.size) + 1), 0), dtype=jnp.uint32
+    )

@@ -6,9 +6,9 @@ from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from ofwjax._tree import widen
+from ofwjax.linalg.products import matmul
 
 Matvec: TypeAlias = Callable[[jax.Array], jax.Array]
 
@@ -34,12 +34,15 @@ def as_operator(matrix: Any) -> Operator:
     if hasattr(matrix, "todense"):
         transpose = matrix.T
         return Operator(
-            lambda v: matrix @ v, lambda u: (transpose @ u.conj()).conj(), matrix.shape, matrix.dtype
+            lambda v: matrix @ v,
+            lambda u: (transpose @ u.conj()).conj(),
+            matrix.shape,
+            matrix.dtype,
         )
     dense = widen(matrix)
     return Operator(
-        lambda v: lax.dot(dense, v, precision="highest"),
-        lambda u: lax.dot(u.conj(), dense, precision="highest").conj(),
+        lambda v: matmul(dense, v),
+        lambda u: matmul(u.conj(), dense).conj(),
         dense.shape,
         dense.dtype,
     )

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from ofwjax._tree import PyTree, widen
+from ofwjax.linalg.products import dot
 
 _BLOCK = 1024
 
@@ -87,11 +88,11 @@ def safe_scale(magnitude: jax.Array) -> jax.Array:
 def norm(x: jax.Array) -> jax.Array:
     """The Euclidean norm, at any scale, with derivative zero at zero."""
     scale = safe_scale(max_magnitude(x))
-    squared = jnp.vdot(x / scale, x / scale, precision="highest").real
+    squared = dot(x / scale, x / scale)
     return jnp.where(squared == 0, 0.0, scale * jnp.sqrt(jnp.where(squared == 0, 1.0, squared)))
 
 
 def unit(x: jax.Array) -> jax.Array:
     """`x` over its Euclidean norm, for `x` of moderate scale. Zero stays zero."""
-    squared = jnp.vdot(x, x, precision="highest").real
+    squared = dot(x, x)
     return x * jnp.where(squared == 0, 0.0, lax.rsqrt(jnp.where(squared == 0, 1.0, squared)))

@@ -10,6 +10,7 @@ from ofwjax._tree import Scalar
 from ofwjax.linalg import noise
 from ofwjax.linalg.lanczos import lanczos
 from ofwjax.linalg.operators import Matvec, as_operator
+from ofwjax.linalg.products import dot
 from ofwjax.linalg.reductions import max_magnitude, safe_scale, unit
 
 TOLERANCE = 1e-3
@@ -50,7 +51,7 @@ def top_eigenpair(
     vector, converged = _top_eigenvector(
         lambda v: operator.matvec(v) / scale, start, tolerance, size, max_steps
     )
-    value = jnp.vdot(vector, operator.matvec(vector), precision="highest").real
+    value = dot(vector, operator.matvec(vector))
     return Eigenpair(value, vector, converged)
 
 
@@ -86,7 +87,7 @@ def top_singular_triplet(
     )
     image = operator.matvec(right) / scale
     left = unit(image)
-    value = scale * jnp.vdot(left, image, precision="highest").real
+    value = scale * dot(left, image)
     return SingularTriplet(left, value, right, converged)
 
 
@@ -110,7 +111,7 @@ def _top_eigenvector(
 
     def residual(vector: jax.Array) -> jax.Array:
         image = matvec(vector)
-        return image - jnp.vdot(vector, image, precision="highest") * vector
+        return image - dot(vector, image) * vector
 
     vector, converged = lax.custom_root(residual, start, solve, _damped_solve, has_aux=True)
     return vector, converged > 0
@@ -120,7 +121,7 @@ def _damped_solve(jacobian: Matvec, target: jax.Array) -> jax.Array:
     """Least squares with a ridge of rounding size: at a tie the derivative is zero, not infinite."""
     probe = jacobian(_random_unit(0, target.size, target.dtype))
     eps = float(jnp.finfo(target.dtype).eps)
-    ridge = 4 * eps * (1 + jnp.vdot(probe, probe).real)
+    ridge = 4 * eps * (1 + dot(probe, probe))
     solution, _ = jax.scipy.sparse.linalg.cg(
         lambda v: jacobian(jacobian(v)) + ridge * v, target, tol=eps**0.75, maxiter=1000
     )

@@ -56,7 +56,9 @@ def nuclear_factors(
     return RankOne(-real_like(radius, left) * left, right), value, converged
 
 
-def nuclear_ball(direction: PyTree, radius: Scalar = 1.0, *, tolerance: float = TOLERANCE) -> PyTree:
+def nuclear_ball(
+    direction: PyTree, radius: Scalar = 1.0, *, tolerance: float = TOLERANCE
+) -> PyTree:
     """The vertex of `sum of singular values <= radius`: rank one, against the top singular pair.
 
     Its value is within the relative `tolerance` of the optimum.

@@ -38,7 +38,9 @@ def l2_ball(direction: PyTree, radius: Scalar = 1.0) -> PyTree:
     check_range("radius", radius)
     g, unravel = ravel(direction)
     largest = max_magnitude(g)
-    return unravel(unit(g / safe_scale(largest)) * nan_unless_finite(largest, -real_like(radius, g)))
+    return unravel(
+        unit(g / safe_scale(largest)) * nan_unless_finite(largest, -real_like(radius, g))
+    )
 
 
 def linf_ball(direction: PyTree, radius: Scalar = 1.0) -> PyTree:
@@ -67,10 +69,14 @@ def box(direction: PyTree, lower: PyTree, upper: PyTree) -> PyTree:
     check_real("A box", direction)
 
     def corner(g: jax.Array, low: jax.Array, high: jax.Array) -> jax.Array:
-        return nan_unless_finite(g, jnp.where(g > 0, low, jnp.where(g < 0, high, low / 2 + high / 2)))
+        return nan_unless_finite(
+            g, jnp.where(g > 0, low, jnp.where(g < 0, high, low / 2 + high / 2))
+        )
 
     wide = widen(direction)
-    return cast_like(jax.tree.map(corner, wide, spread(lower, wide), spread(upper, wide)), direction)
+    return cast_like(
+        jax.tree.map(corner, wide, spread(lower, wide), spread(upper, wide)), direction
+    )
 
 
 def spread(bound: PyTree, like: PyTree) -> PyTree:

@@ -11,7 +11,8 @@ from jax.tree_util import Partial
 
 from ofwjax._checks import check_floating
 from ofwjax._compile import compiled
-from ofwjax._tree import PyTree, cast_like, inner, is_traced, pytree_class, real_like, static, widen
+from ofwjax._tree import PyTree, cast_like, is_traced, pytree_class, real_like, static, widen
+from ofwjax.linalg.products import inner
 from ofwjax.methods import rounding
 from ofwjax.methods.directions import DirectionRule
 from ofwjax.methods.rates import Rate, rate_at
@@ -56,7 +57,9 @@ def aim(
 
     def way_in_factor(magnitude: jax.Array, vertex: PyTree, point: PyTree) -> PyTree:
         pull = jnp.where(jnp.isfinite(magnitude), magnitude > 0, jnp.nan)
-        return jax.tree.map(lambda v, x: real_like(pull, x) * (v.astype(x.dtype) - x), vertex, point)
+        return jax.tree.map(
+            lambda v, x: real_like(pull, x) * (v.astype(x.dtype) - x), vertex, point
+        )
 
     way = jax.tree.map(way_in_factor, info.magnitude, dense(vertex), point)
     finite = map(jnp.isfinite, jax.tree.leaves(info.magnitude))
@@ -112,7 +115,9 @@ class FrankWolfe:
         direction, direction_state = self.direction.update(
             gradient, state.direction_state, params, state.count, **extra
         )
-        way, state = aim(self.domain, direction, params, state._replace(direction_state=direction_state))
+        way, state = aim(
+            self.domain, direction, params, state._replace(direction_state=direction_state)
+        )
         return advance(way, rate_at(self.step_size, state.count), params, state)
 
 

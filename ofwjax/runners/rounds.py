@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import optax
 from jax import lax
 
-from ofwjax._tree import PyTree, inner, pytree_class
+from ofwjax._tree import PyTree, pytree_class
 from ofwjax.estimators import Estimator, LossFn
+from ofwjax.linalg.products import inner
 from ofwjax.linalg.reductions import max_magnitude
 from ofwjax.metrics import Metrics, Round
 
@@ -53,7 +54,9 @@ class Game:
         )
         moved = optax.apply_updates(params, updates)
         # This library's own states know, which saves a pass over the params.
-        sound = new_state.sound if hasattr(new_state, "sound") else jnp.isfinite(max_magnitude(moved))
+        sound = (
+            new_state.sound if hasattr(new_state, "sound") else jnp.isfinite(max_magnitude(moved))
+        )
         seen = Round(params, batch, loss, gradient, new_state)
         records = {name: metric(seen) for name, metric in self.metrics.items()}
         new_state = jax.tree.map(_keep_dtype, new_state, state)

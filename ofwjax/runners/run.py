@@ -6,10 +6,10 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
-from jax import lax
 
 from ofwjax._checks import check_floating
 from ofwjax._compile import compiled
+from ofwjax._scan import scan
 from ofwjax._tree import PyTree, is_traced
 from ofwjax.estimators import Estimator, LossFn
 from ofwjax.linalg.reductions import max_magnitude
@@ -118,7 +118,9 @@ def make_game(
         raise TypeError(f"opt must be an optax optimiser, such as ofwjax.ofw(...); got {opt!r}.")
     if estimator is not None and key is None:
         raise ValueError("An estimator needs a key: pass key=jax.random.key(0).")
-    if metrics is not None and not (hasattr(metrics, "values") and all(map(callable, metrics.values()))):
+    if metrics is not None and not (
+        hasattr(metrics, "values") and all(map(callable, metrics.values()))
+    ):
         raise TypeError(
             f'metrics must map names to functions, as in {{"gap": ofwjax.metrics.gap}}; got {metrics!r}.'
         )
@@ -160,17 +162,23 @@ def count_unconverged(state: PyTree) -> jax.Array:
 
 
 @compiled
-def _run(game: Game, params: PyTree, state: PyTree, stream: PyTree, key: jax.Array | None) -> Result:
+def _run(
+    game: Game, params: PyTree, state: PyTree, stream: PyTree, key: jax.Array | None
+) -> Result:
     rounds = count_rounds(stream)
     keys = None
     if game.estimator is not None:
-        keys = jax.vmap(jax.random.fold_in, (None, 0))(key, rounds_played(state) + jnp.arange(rounds))
+        keys = jax.vmap(jax.random.fold_in, (None, 0))(
+            key, rounds_played(state) + jnp.arange(rounds)
+        )
     state = jax.tree.map(jnp.asarray, state)
     start = Carry(params, track_gap(state) if game.metrics else state, jnp.int32(0))
-    end, (losses, records) = lax.scan(lambda carry, xs: game.play(carry, *xs), start, (stream, keys))
+    end, (losses, records) = scan(lambda carry, xs: game.play(carry, *xs), start, (stream, keys))
 
     good_rounds = jnp.where(
-        jnp.isfinite(max_magnitude(end.params)), end.good_rounds, jnp.minimum(end.good_rounds, rounds - 1)
+        jnp.isfinite(max_magnitude(end.params)),
+        end.good_rounds,
+        jnp.minimum(end.good_rounds, rounds - 1),
     )
     return Result(
         end.params,

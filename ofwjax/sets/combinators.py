@@ -20,7 +20,9 @@ def as_set(domain: Any) -> Set:
     if isinstance(domain, Set):
         return domain
     if _is_set(domain):
-        return Custom(domain.lmo, getattr(domain, "violation", None), getattr(domain, "diameter", None))
+        return Custom(
+            domain.lmo, getattr(domain, "violation", None), getattr(domain, "diameter", None)
+        )
     factors = jax.tree.leaves(domain, is_leaf=_is_set)
     if not factors or not all(map(_is_set, factors)):
         raise TypeError(
@@ -59,7 +61,10 @@ class Product(Set):
 
     def _each(self, method: str, *trees: PyTree) -> PyTree:
         return jax.tree.map(
-            lambda factor, *parts: getattr(factor, method)(*parts), self.factors, *trees, is_leaf=_is_set
+            lambda factor, *parts: getattr(factor, method)(*parts),
+            self.factors,
+            *trees,
+            is_leaf=_is_set,
         )
 
     def lmo(self, direction: PyTree) -> PyTree:

@@ -48,7 +48,10 @@ class NuclearBall(Ball):
         # Rounding the entries adds a matrix of full rank.
         limit = self.radius * (1 + slack(x) + epsilon(x) * math.sqrt(min(matrix.shape)))
         scale = safe_scale(max_magnitude(matrix))
-        bound = scale * jnp.linalg.norm(matrix / scale, axis=int(matrix.shape[0] < matrix.shape[1])).sum()
+        bound = (
+            scale
+            * jnp.linalg.norm(matrix / scale, axis=int(matrix.shape[0] < matrix.shape[1])).sum()
+        )
         # Factorise only if the cheap bound fails. Under vmap a cond would always do so.
         _, norm = lax.while_loop(
             lambda state: state[0],

@@ -1,0 +1,1 @@
+"""Benchmarks of ofwjax beside its peers. Run `python -m benchmarks --help`."""

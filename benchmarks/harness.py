@@ -1,0 +1,99 @@
+"""Time one job as ofwjax and as each peer do it, in the same process."""
+
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import jax
+import numpy as np
+import psutil
+from threadpoolctl import threadpool_limits
+
+
+@dataclass
+class Case:
+    """A job. Each contestant does all of it, and returns a figure of quality where lower is better.
+
+    Each row says whether ofwjax's figure is the same as the peer's to within `tolerance`.
+    """
+
+    name: str
+    units: int  # rounds, calls, frames or ratings: times are for one of these
+    ours: Callable[[], float]
+    peers: dict[str, Callable[[], float]] = field(default_factory=dict)
+    target: float = 2.0
+    dtype: str = "float32"
+    tolerance: float = 0.01
+    least_bytes: int = 0  # the memory traffic for one unit that no implementation can avoid
+    repeats: int = 5
+
+
+def seconds(job):
+    start = time.perf_counter()
+    quality = jax.block_until_ready(job())
+    return time.perf_counter() - start, float(quality)
+
+
+def peak_megabytes(job):
+    """How far the process's memory rises while `job` runs."""
+    process, done = psutil.Process(), threading.Event()
+    readings = [process.memory_info().rss]
+
+    def watch():
+        while not done.wait(0.002):
+            readings.append(process.memory_info().rss)
+
+    watcher = threading.Thread(target=watch)
+    watcher.start()
+    try:
+        outcome = seconds(job)
+    finally:
+        done.set()
+        watcher.join()
+    return outcome, (max(readings) - readings[0]) / 2**20
+
+
+def memory_bandwidth():
+    """Bytes a second, read plus written, of the fastest in-place pass over 256 MB on the device."""
+    scale = jax.jit(lambda x: x * 1.0001, donate_argnums=0)
+    x, best = jax.numpy.ones(2**26, "float32"), np.inf
+    for _ in range(10):
+        start = time.perf_counter()
+        x = scale(x).block_until_ready()
+        best = min(best, time.perf_counter() - start)
+    return 2 * x.nbytes / best
+
+
+def measure(case, bandwidth, quick=False):
+    """One row for each peer. Contestants take turns, and each keeps its best time."""
+    (first, quality), megabytes = peak_megabytes(case.ours)
+    ours, peers = np.inf, dict.fromkeys(case.peers, (np.inf, np.nan))
+    for turn in range(2 if quick else case.repeats):
+        ours = min(ours, seconds(case.ours)[0], seconds(case.ours)[0] if first < 3 else np.inf)
+        for name, peer in case.peers.items():
+            if turn >= 2 and peers[name][0] > 1.5:
+                continue
+            for threads in (1, 2):
+                with threadpool_limits(threads):
+                    peers[name] = min(peers[name], seconds(peer))
+        time.sleep(0.15)  # BLAS threads spin for a while after their last job
+    shared = {
+        "case": case.name,
+        "dtype": case.dtype,
+        "ofwjax_us": 1e6 * ours / case.units,
+        "quality": quality,
+        "compile_s": max(first - ours, 0),
+        "peak_mb": megabytes,
+        "bandwidth": case.least_bytes * case.units / ours / bandwidth
+        if case.least_bytes
+        else np.nan,
+        "target": case.target,
+    }
+    rows = []
+    for name, (elapsed, theirs) in peers.items():
+        excess = (quality - theirs) / max(abs(theirs), 1e-30)
+        verdict = "same" if abs(excess) <= case.tolerance else "worse" if excess > 0 else "better"
+        peer = {"peer": name, "peer_us": 1e6 * elapsed / case.units, "peer_quality": theirs}
+        rows.append(shared | peer | {"ratio": elapsed / ours, "our_quality_is": verdict})
+    return rows or [shared]

@@ -1,0 +1,95 @@
+"""Online Frank-Wolfe as a careful user would write it without ofwjax.
+
+Every loop tracks `targets` under the loss |x - target|^2 + ridge |x|^2, from zero, and returns the
+cumulative loss.
+"""
+
+import functools
+
+import copt
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import scipy.linalg.blas
+from scipy.linalg import get_blas_funcs
+from scipy.sparse.linalg import svds
+
+
+def numpy_l1(targets, radius, step_size):
+    """In place, through BLAS."""
+    x, residual, total = np.zeros_like(targets[0]), np.empty_like(targets[0]), 0.0
+    dot, scal = get_blas_funcs(("dot", "scal"), (x,))
+    iamax = getattr(scipy.linalg.blas, f"i{dot.typecode}amax")
+    for target in targets:
+        np.subtract(x, target, out=residual)
+        total += dot(residual, residual)
+        index = iamax(residual)
+        scal(1 - step_size, x)
+        x[index] -= step_size * radius if residual[index] > 0 else -step_size * radius
+    return total
+
+
+def scipy_nuclear(targets, radius, step_size, ridge=0.0, rho=None, fraction=1.0):
+    """`svds` at a loose tolerance, and a rank-one BLAS update in place."""
+    x = np.zeros(targets.shape[1:], np.result_type(targets.dtype, np.float32))
+    gradient, average, total = np.empty_like(x), np.zeros_like(x), 0.0
+    dot, scal, axpy, ger = get_blas_funcs(("dot", "scal", "axpy", "ger"), (x,))
+    flat, flat_gradient, flat_average = x.ravel(), gradient.ravel(), average.ravel()
+    rng = np.random.default_rng(0)
+    for target in targets:
+        np.subtract(x, target, out=gradient)
+        total += dot(flat_gradient, flat_gradient)
+        if ridge:
+            total += ridge * dot(flat, flat)
+            axpy(flat, flat_gradient, a=ridge)
+        if fraction < 1:
+            bits = rng.bit_generator.random_raw(x.size // 8 + 1).view(np.uint8)[: x.size]
+            flat_gradient *= bits < round(256 * fraction)
+        if rho is not None:
+            scal(1 - rho, flat_average)
+            axpy(flat_gradient, flat_average, a=rho / fraction)
+        left, _, right = svds(gradient if rho is None else average, k=1, tol=0.1, rng=rng)
+        scal(1 - step_size, flat)
+        ger(-step_size * radius, right[0], left[:, 0], a=x.T, overwrite_a=True)
+    return total
+
+
+def copt_loop(targets, radius, step_size):
+    """copt's oracles, which return the way to the vertex. Its solver itself is offline."""
+    shape = targets.shape[1:]
+    constraint = copt.constraint
+    ball = constraint.L1Ball(radius) if len(shape) == 1 else constraint.TraceBall(radius, shape)
+    x, total = np.zeros(targets[0].size, targets.dtype), 0.0
+    for target in targets:
+        residual = target.ravel() - x
+        total += residual @ residual
+        x += step_size * ball.lmo(residual, x)[0]
+    return total
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def jax_scan(step, targets, radius, step_size):
+    def play(x, target):
+        loss, gradient = jax.value_and_grad(lambda x: jnp.sum((x - target) ** 2))(x)
+        return step(x, gradient, radius, step_size), loss
+
+    return jax.lax.scan(play, jnp.zeros_like(targets[0]), targets)[1].sum()
+
+
+def argmax_step(x, gradient, radius, step_size):
+    index = jnp.argmax(jnp.abs(gradient))
+    return ((1 - step_size) * x).at[index].add(-step_size * radius * jnp.sign(gradient[index]))
+
+
+def svd_step(x, gradient, radius, step_size):
+    left, _, right = jnp.linalg.svd(gradient, full_matrices=False)
+    return (1 - step_size) * x - step_size * radius * jnp.outer(left[:, 0], right[0])
+
+
+def projected_step(x, gradient, radius, step_size):
+    point = x - step_size / 2 * gradient
+    if x.ndim == 1:
+        return optax.projections.projection_l1_ball(point, radius)
+    left, values, right = jnp.linalg.svd(point, full_matrices=False)
+    return left * optax.projections.projection_l1_ball(values, radius) @ right
