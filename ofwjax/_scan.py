@@ -51,7 +51,7 @@ def scan(body: Callable[[Any, Any], tuple[Any, Any]], init: PyTree, xs: PyTree) 
         return loop(init, xs)
     (head, *rest), structure = jax.tree.flatten(loop(init, xs))
     head = set_xla_metadata(head, xla_cpu_small_call="true", inlineable="false")
-    return structure.unflatten([head, *rest])
+    return jax.tree.unflatten(structure, [head, *rest])
 
 
 def _copy_if_small(x: jax.Array) -> jax.Array:

@@ -84,7 +84,7 @@ def ravel(tree: PyTree) -> tuple[jax.Array, Callable[[jax.Array], PyTree]]:
     def unravel(vector: jax.Array) -> PyTree:
         pieces = jnp.split(vector, np.cumsum([jnp.size(leaf) for leaf in leaves[:-1]], dtype=int))
         shaped = (p.reshape(jnp.shape(leaf)) for p, leaf in zip(pieces, leaves, strict=True))
-        return cast_like(structure.unflatten(shaped), tree)
+        return cast_like(jax.tree.unflatten(structure, shaped), tree)
 
     return vector, unravel
 

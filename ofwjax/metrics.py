@@ -1,4 +1,4 @@
-"""What the runners can record each round: `metrics={"name": function}`, for functions of a `Round`."""
+"""What runners can record: `metrics={"name": function}`, for functions of a `Round`."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeAlias

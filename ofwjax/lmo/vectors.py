@@ -80,7 +80,7 @@ def box(direction: PyTree, lower: PyTree, upper: PyTree) -> PyTree:
 
 
 def spread(bound: PyTree, like: PyTree) -> PyTree:
-    """Broadcast a number, an array or a pytree prefix to the structure, shapes and dtypes of `like`."""
+    """Broadcast a number, an array or a pytree prefix to the shapes and dtypes of `like`."""
     return jax.tree.map(
         lambda value, leaf: jnp.broadcast_to(jnp.asarray(value, leaf.dtype), leaf.shape),
         jax.tree.broadcast(bound, like),

@@ -34,7 +34,7 @@ class FrankWolfeState(NamedTuple):
             is measured only if it is not None: see `ofwjax.metrics.track_gap`.
     """
 
-    count: jax.Array
+    count: jax.Array  # type: ignore[assignment]
     direction_state: PyTree
     oracle_state: PyTree
     sound: jax.Array

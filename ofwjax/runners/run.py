@@ -122,7 +122,7 @@ def make_game(
         hasattr(metrics, "values") and all(map(callable, metrics.values()))
     ):
         raise TypeError(
-            f'metrics must map names to functions, as in {{"gap": ofwjax.metrics.gap}}; got {metrics!r}.'
+            f'metrics must map names to functions, like {{"gap": metrics.gap}}; got {metrics!r}.'
         )
     return Game(opt, loss_fn, estimator, dict(metrics or {}))
 
@@ -167,7 +167,7 @@ def _run(
 ) -> Result:
     rounds = count_rounds(stream)
     keys = None
-    if game.estimator is not None:
+    if key is not None:
         keys = jax.vmap(jax.random.fold_in, (None, 0))(
             key, rounds_played(state) + jnp.arange(rounds)
         )

@@ -52,7 +52,7 @@ class Custom(Set):
 
 @pytree_class
 class Product(Set):
-    """One set for each part of the params: `factors` is a pytree of sets, and a prefix of theirs."""
+    """A set for each part of the params: `factors` is a pytree of sets that is their prefix."""
 
     factors: PyTree
 
@@ -86,11 +86,11 @@ class Product(Set):
         return self._each("init_oracle", params)
 
     def oracle(self, direction: PyTree, oracle_state: PyTree) -> tuple[PyTree, PyTree, OracleInfo]:
-        structure = jax.tree.structure(self.factors, is_leaf=_is_set)
+        structure: Any = jax.tree.structure(self.factors, is_leaf=_is_set)
         answers = structure.flatten_up_to(self._each("oracle", direction, oracle_state))
         vertices, states, infos = zip(*answers, strict=True)
         info = OracleInfo(
-            structure.unflatten(info.magnitude for info in infos),
+            jax.tree.unflatten(structure, info.magnitude for info in infos),
             functools.reduce(jnp.logical_and, (info.converged for info in infos)),
         )
-        return structure.unflatten(vertices), structure.unflatten(states), info
+        return jax.tree.unflatten(structure, vertices), jax.tree.unflatten(structure, states), info

@@ -102,7 +102,7 @@ class Box(ClosedFormSet):
                     if np.any(np.greater(low, high)):
                         raise ValueError(f"lower must be at most upper, got {low} > {high}.")
 
-        if jax.tree.structure(self.lower).num_nodes <= jax.tree.structure(self.upper).num_nodes:
+        if len(jax.tree.leaves(self.lower)) <= len(jax.tree.leaves(self.upper)):
             jax.tree.map(check_order, self.lower, self.upper)
         else:
             jax.tree.map(lambda upper, lower: check_order(lower, upper), self.upper, self.lower)
