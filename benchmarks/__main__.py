@@ -32,7 +32,7 @@ def main():
 
     bandwidth = harness.memory_bandwidth()
     machine = (
-        f"{jax.devices()[0].device_kind}, {os.cpu_count()} cores, {bandwidth / 1e9:.0f} GB/s measured; "
+        f"{jax.devices()[0].device_kind}, {os.cpu_count()} cores, {bandwidth / 1e9:.0f} GB/s; "
         f"Python {platform.python_version()}, jax {jax.__version__}"
     )
     print(machine)

@@ -18,7 +18,7 @@ SIDE, RANK, ROUNDS, BATCH = 50, 3, 5000, 500
 
 
 def drifting_stream(rng):
-    """Random entries of a matrix whose row factors turn a quarter circle, and a bound on its norm."""
+    """Random entries of a matrix whose factors turn a quarter circle, and a bound on its norm."""
     first, last, right = rng.normal(size=(3, SIDE, RANK))
     angles = np.linspace(0, np.pi / 2, ROUNDS)[:, None, None]
     matrices = (np.cos(angles) * first + np.sin(angles) * last) @ right.T
@@ -49,7 +49,7 @@ def main():
     figure = Figure(figsize=(7, 4), layout="constrained")
     axis = figure.subplots()
     print(
-        f"{ROUNDS:,} rounds of {BATCH} entries from a drifting {SIDE} x {SIDE} matrix of rank {RANK}"
+        f"{ROUNDS:,} rounds, {BATCH} entries each, of a {SIDE} x {SIDE} rank-{RANK} matrix"
     )
     print(f"{'Standing still':34} dynamic regret {jnp.sum(stream[2] ** 2):>11,.0f}")
     for name, (opt, options) in learners.items():

@@ -21,7 +21,7 @@ def log_loss(weights, relatives):
 
 
 def best_constant_portfolio(relatives, steps=3000):
-    """Offline Frank-Wolfe is the same loop on one fixed loss. Its gap bounds the error in log wealth."""
+    """Offline Frank-Wolfe is the same loop on one fixed loss. Its gap bounds the error."""
     simplex = ofwjax.sets.Simplex()
     result = ofwjax.run(
         ofwjax.ofw(simplex, step_size=lambda k: 2 / (k + 2)),

@@ -34,7 +34,7 @@ def default_radius(frames):
 
 
 def learner(radius, rounds, fraction):
-    """The optimiser, and the options of `run`, for a learner that sees this much of each gradient."""
+    """The optimiser and the options of `run`, for seeing this much of each gradient."""
     domain = ofwjax.sets.NuclearBall(radius)
     if fraction == 1:
         return ofwjax.ofw(domain, horizon=rounds), {}

@@ -31,7 +31,8 @@ def _random_entries(
     leaves, structure = jax.tree.flatten(jax.grad(loss_fn)(params, batch))
     weight = jnp.where((fraction > 0) & (fraction <= 1), 1 / fraction, jnp.nan)
     seeds = jax.random.bits(key, (len(leaves),), jnp.uint32)
-    return jax.tree.unflatten(structure, 
+    sampled = [
         g * (real_like(weight, g) * (noise.uniform(seed, g.shape) < fraction))
         for g, seed in zip(leaves, seeds, strict=True)
-    )
+    ]
+    return jax.tree.unflatten(structure, sampled)

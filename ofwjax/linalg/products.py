@@ -10,7 +10,7 @@ from ofwjax._tree import PyTree, widen
 
 
 def matmul(a: jax.Array, b: jax.Array) -> jax.Array:
-    """`a @ b`. Accelerators round float32 inputs unless told not to; on the CPU, saying so is slow."""
+    """`a @ b`. Accelerators round the inputs unless told not to; on the CPU, saying so is slow."""
     exact = functools.partial(jnp.matmul, precision="highest")
     return lax.platform_dependent(a, b, cpu=jnp.matmul, default=exact)
 

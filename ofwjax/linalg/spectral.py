@@ -118,7 +118,7 @@ def _top_eigenvector(
 
 
 def _damped_solve(jacobian: Matvec, target: jax.Array) -> jax.Array:
-    """Least squares with a ridge of rounding size: at a tie the derivative is zero, not infinite."""
+    """Least squares with a tiny ridge, so that at a tie the derivative is zero, not infinite."""
     probe = jacobian(_random_unit(0, target.size, target.dtype))
     eps = float(jnp.finfo(target.dtype).eps)
     ridge = 4 * eps * (1 + dot(probe, probe))

@@ -90,7 +90,7 @@ class Product(Set):
         answers = structure.flatten_up_to(self._each("oracle", direction, oracle_state))
         vertices, states, infos = zip(*answers, strict=True)
         info = OracleInfo(
-            jax.tree.unflatten(structure, info.magnitude for info in infos),
+            jax.tree.unflatten(structure, [info.magnitude for info in infos]),
             functools.reduce(jnp.logical_and, (info.converged for info in infos)),
         )
         return jax.tree.unflatten(structure, vertices), jax.tree.unflatten(structure, states), info
