@@ -1,0 +1,111 @@
+"""Online gradient descent: the baseline that pays for a projection in every round."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import lax
+
+from ofwjax._checks import check_range
+from ofwjax._tree import PyTree, cast_like, pytree_class, real_like, widen
+from ofwjax.linalg.reductions import max_magnitude
+from ofwjax.methods import rounding
+from ofwjax.methods.kernel import transformation
+from ofwjax.methods.projections import check_projectable, init_threshold, project
+from ofwjax.methods.rates import Rate
+from ofwjax.sets import Set, as_set
+
+
+class DescentState(NamedTuple):
+    """What the next round needs.
+
+    Attributes:
+        count: The rounds played.
+        threshold: The last projection's threshold, from which the next one starts its search.
+        sound: False after an infeasible start or a non-finite round; updates are then NaN.
+        remainder: What rounding has dropped from params narrower than float32; else None.
+    """
+
+    count: jax.Array  # type: ignore[assignment]
+    threshold: PyTree
+    sound: jax.Array
+    remainder: PyTree | None
+
+
+@pytree_class
+class ProjectedDescent:
+    """`x <- project(x - step_size * g)`."""
+
+    domain: Set
+    step_size: Rate
+
+    def init(self, params: PyTree) -> DescentState:
+        filled = bool(jax.tree.leaves(params))
+        return DescentState(
+            jnp.zeros((), jnp.int32),
+            init_threshold(self.domain, params) if filled else (),
+            self.domain.admits(lax.stop_gradient(params)) if filled else jnp.bool_(True),
+            rounding.init_remainder(params, False),
+        )
+
+    def update(
+        self, gradient: PyTree, state: DescentState, params: PyTree, **extra: Any
+    ) -> tuple[PyTree, DescentState]:
+        step_size = length_at(self.step_size, state.count)
+        x = widen(params)
+        point = x if state.remainder is None else jax.tree.map(jnp.add, x, state.remainder)
+        point = jax.tree.map(lambda x, g: x - real_like(step_size, x) * g, point, gradient)
+        sound = state.sound & jnp.isfinite(max_magnitude(point))
+        point, threshold = project(self.domain, point, state.threshold)
+        move = jax.tree.map(lambda new, old: jnp.where(sound, new - old, jnp.nan), point, x)
+        remainder = None
+        if state.remainder is not None:
+            remainder = jax.tree.map(rounding.lost_in_rounding, move, params)
+        state = DescentState(optax.safe_increment(state.count), threshold, sound, remainder)
+        return cast_like(move, params), state
+
+
+def check_length(name: str, length: Rate) -> Rate:
+    """Return `length`, or raise unless it is a schedule or one number that is at least 0."""
+    if not callable(length):
+        check_range(name, length)
+        if jnp.ndim(length):
+            raise ValueError(
+                f"{name} must be one number, got shape {jnp.shape(length)}. "
+                "Use ofwjax.sweep or jax.vmap to try several."
+            )
+    return length
+
+
+def length_at(length: Rate, count: jax.Array) -> jax.Array:
+    """A gradient step's length in round `count`: NaN if negative, since that would climb."""
+    value = jnp.asarray(length(count) if callable(length) else length)
+    return jnp.where(value >= 0, value, jnp.nan)
+
+
+def projected_descent(domain: Any, step_size: Rate) -> optax.GradientTransformationExtraArgs:
+    """Projected online gradient descent (Zinkevich, ICML 2003).
+
+        x <- the point of the domain nearest to x - step_size g
+
+    For convex losses with gradients of norm at most G, on a domain of diameter D, the step size
+    `D / (G sqrt(T))` gives a static regret of at most D G sqrt(T).
+
+    On the nuclear ball a round factorises the Gram matrix of the shorter side, so singular values
+    below sqrt(eps) of the largest are shrunk only approximately. The result is always feasible.
+
+    Args:
+        domain: An L1, L2, Linf or nuclear ball, a box, a simplex, or a pytree of those.
+        step_size: A number from 0 up, a traced value, or an optax schedule (counted from 0).
+
+    >>> from ofwjax import sets
+    >>> opt = projected_descent(sets.Simplex(), step_size=0.25)
+    >>> x = jnp.array([1.0, 0.0])
+    >>> updates, state = opt.update(jnp.array([3.0, 1.0]), opt.init(x), x)
+    >>> optax.apply_updates(x, updates)
+    Array([0.75, 0.25], dtype=float32)
+    """
+    domain = as_set(domain)
+    check_projectable(domain)
+    return transformation(ProjectedDescent(domain, check_length("step_size", step_size)))

@@ -1,0 +1,216 @@
+"""Euclidean projections, for the baselines that need them. None of them sorts.
+
+The simplex, the L1 ball and the nuclear ball each subtract one threshold, from entries, magnitudes
+or singular values. It changes little between rounds, so each projection takes the last as a guess.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from ofwjax import sets
+from ofwjax._tree import PyTree, Scalar, ravel, real_like, working_dtype
+from ofwjax.linalg.products import matmul
+from ofwjax.linalg.reductions import argmin, max_magnitude, norm, safe_scale
+from ofwjax.lmo.matrices import as_matrix, from_matrix
+from ofwjax.lmo.vectors import spread
+
+Projection: TypeAlias = Callable[[Any, PyTree, jax.Array], tuple[PyTree, jax.Array]]
+
+
+def check_projectable(domain: sets.Set) -> None:
+    """Raise unless `project` knows every factor of the domain."""
+    if isinstance(domain, sets.Product):
+        for factor in jax.tree.leaves(domain.factors, is_leaf=_is_set):
+            check_projectable(factor)
+    elif type(domain) not in _PROJECTIONS:
+        known = ", ".join(kind.__name__ for kind in _PROJECTIONS)
+        raise TypeError(
+            f"There is no projection onto {type(domain).__name__}, only onto {known} and their "
+            "products. Use a projection-free method, such as ofwjax.ofw."
+        )
+
+
+def init_threshold(domain: sets.Set, params: PyTree) -> PyTree:
+    """The first guess for `project`: a zero for each factor of the domain."""
+    if isinstance(domain, sets.Product):
+        return jax.tree.map(init_threshold, domain.factors, params, is_leaf=_is_set)
+    return jnp.zeros((), jnp.finfo(working_dtype(*jax.tree.leaves(params))).dtype)
+
+
+def project(domain: sets.Set, point: PyTree, guess: PyTree) -> tuple[PyTree, PyTree]:
+    """The point of the domain nearest to a finite `point`, and the guess for the next call."""
+    if isinstance(domain, sets.Product):
+        factors, structure = jax.tree.flatten(domain.factors, is_leaf=_is_set)
+        answers = list(map(project, factors, *map(structure.flatten_up_to, (point, guess))))
+        nearest, guess = (jax.tree.unflatten(structure, a) for a in zip(*answers, strict=True))
+    elif jax.tree.leaves(point):
+        nearest, guess = _PROJECTIONS[type(domain)](domain, point, guess)
+    else:
+        nearest = point
+    return nearest, guess
+
+
+def _is_set(node: Any) -> bool:
+    return isinstance(node, sets.Set)
+
+
+@jax.custom_jvp
+def _lower_to_sum(
+    y: jax.Array, total: jax.Array, top: jax.Array, guess: jax.Array, floor: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """`max(y - threshold, 0)` and its threshold, the least from `floor` up that fits in `total`.
+
+    The sum is convex and piecewise linear in the threshold, so Newton's method ends as soon as the
+    count of positive entries repeats. `top` is the largest entry.
+    """
+    # Far from zero, a threshold could not resolve `total`.
+    shift = jnp.where((top < 0) | (top > 2 * total), top, 0)
+    y, top, floor = y - shift, top - shift, floor - shift
+    lowest = jnp.maximum(top - total, floor)
+
+    def newton(search: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        _, threshold, _, before, turn, _ = search
+        mass = jnp.maximum(y - threshold, 0).sum()
+        count = (y >= threshold).sum(dtype=jnp.int32)
+        following = jnp.clip(threshold + (mass - total) / count.astype(y.dtype), lowest, top)
+        # After the first turn the count can only fall, unless by rounding.
+        going = (following != threshold) & jnp.where(turn < 2, count != before, count < before)
+        return threshold, following, mass, count, turn + 1, going
+
+    first = jnp.clip(guess - shift, lowest, top)
+    start = first, first, total, jnp.int32(-1), jnp.int32(0), jnp.bool_(True)
+    threshold, _, mass, *_ = lax.while_loop(lambda search: search[-1], newton, start)
+    # The threshold's rounding error counts once for every positive entry.
+    tight = (threshold > floor) & (mass > 0) | (mass > total)
+    scale = jnp.where(tight, total / mass, 1)
+    return scale * jnp.maximum(y - threshold, 0), jnp.where(tight, threshold, floor) + shift
+
+
+@_lower_to_sum.defjvp
+def _lower_to_sum_jvp(primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
+    lowered, threshold = _lower_to_sum(*primals)
+    kept, tight = lowered > 0, threshold > primals[-1]
+    rise = (jnp.where(kept, tangents[0], 0).sum() - tangents[1]) / real_like(
+        jnp.maximum(kept.sum(), 1), lowered
+    )
+    rise = jnp.where(tight, rise, 0)
+    return (lowered, threshold), (jnp.where(kept | ~tight, tangents[0] - rise, 0), rise)
+
+
+def _shrink(sizes: jax.Array, radius: jax.Array, guess: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Project nonnegative numbers onto `sum <= radius`."""
+    return _lower_to_sum(sizes, radius, max_magnitude(sizes), guess, jnp.zeros_like(guess))
+
+
+def _simplex(domain: sets.Simplex, point: PyTree, guess: jax.Array) -> tuple[PyTree, jax.Array]:
+    y, unravel = ravel(point)
+    top = lax.dynamic_index_in_dim(y, argmin(-y), keepdims=False, allow_negative_indices=False)
+    y, threshold = _lower_to_sum(y, real_like(domain.radius, y), top, guess, real_like(-jnp.inf, y))
+    return unravel(y), threshold
+
+
+def _l1_ball(domain: sets.L1Ball, point: PyTree, guess: jax.Array) -> tuple[PyTree, jax.Array]:
+    y, unravel = ravel(point)
+    sizes, threshold = _shrink(jnp.abs(y), real_like(domain.radius, y), guess)
+    signed = jnp.sign(y) * sizes if jnp.iscomplexobj(y) else jnp.where(y < 0, -sizes, sizes)
+    return unravel(signed), threshold
+
+
+def _pulled_in(y: jax.Array, size: jax.Array, radius: Scalar) -> jax.Array:
+    radius = real_like(radius, y)
+    outside = size > radius
+    return jnp.where(outside, y / jnp.where(outside, size, 1) * radius, y)
+
+
+def _l2_ball(domain: sets.L2Ball, point: PyTree, guess: jax.Array) -> tuple[PyTree, jax.Array]:
+    y, unravel = ravel(point)
+    return unravel(_pulled_in(y, norm(y), domain.radius)), guess
+
+
+def _linf_ball(domain: sets.LinfBall, point: PyTree, guess: jax.Array) -> tuple[PyTree, jax.Array]:
+    def clip(y: jax.Array) -> jax.Array:
+        radius = real_like(domain.radius, y)
+        if jnp.iscomplexobj(y):
+            return _pulled_in(y, jnp.abs(y), radius)
+        return jnp.clip(y, -radius, radius)
+
+    return jax.tree.map(clip, point), guess
+
+
+def _box(domain: sets.Box, point: PyTree, guess: jax.Array) -> tuple[PyTree, jax.Array]:
+    bounds = spread(domain.lower, point), spread(domain.upper, point)
+    return jax.tree.map(jnp.clip, point, *bounds), guess
+
+
+def _nuclear_ball(
+    domain: sets.NuclearBall, point: PyTree, guess: jax.Array
+) -> tuple[PyTree, jax.Array]:
+    y = as_matrix(point)
+    wide = y.shape[0] < y.shape[1]
+    scale = safe_scale(max_magnitude(y))
+    radius = real_like(domain.radius, y) / scale
+    y, threshold = _shrink_spectrum((y.T if wide else y) / scale, radius, guess / scale)
+    return from_matrix(scale * (y.T if wide else y), point), scale * threshold
+
+
+def _factorise(y: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """`U S`, the singular values and `V` of a tall matrix, from its Gram matrix: an SVD is slower.
+
+    The Gram matrix's small eigenvalues drown in rounding, so the values are measured on `U S`.
+    Their sum is then never below the nuclear norm, and the projection is always feasible.
+    """
+    gram = matmul(y.conj().T, y)
+    _, right = jnp.linalg.eigh(jnp.where(jnp.isfinite(gram), gram, 0), symmetrize_input=False)
+    left = matmul(y, right)
+    return left, jnp.linalg.norm(left, axis=0), right
+
+
+def _share(part: jax.Array, whole: jax.Array) -> jax.Array:
+    return part / jnp.where(whole == 0, 1, whole)
+
+
+@jax.custom_jvp
+def _shrink_spectrum(
+    y: jax.Array, radius: jax.Array, guess: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    left, values, right = _factorise(y)
+    kept, threshold = _shrink(values, radius, guess)
+    shrunk = matmul(left * _share(kept, values), right.conj().T)
+    return jnp.where(threshold > 0, shrunk, y), threshold
+
+
+@_shrink_spectrum.defjvp
+def _shrink_spectrum_jvp(primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
+    """Divided differences of the shrinkage, which stay finite where singular values tie."""
+    (y, radius, guess), (dy, dradius, _) = primals, tangents
+    nearest, threshold = _shrink_spectrum(y, radius, guess)
+    left, values, right = _factorise(y)
+    shares = _share(_shrink(values, radius, guess)[0], values)
+    kept, sums = shares > 0, values[:, None] + values
+    slopes = jnp.where(
+        kept[:, None] & kept,
+        _share(threshold, values[:, None] * values * sums),
+        _share(shares[:, None] - shares, (values[:, None] - values) * sums),
+    )
+    turned = matmul(dy, right)
+    half = matmul(left.conj().T, turned)
+    inverse = _share(kept.astype(values.dtype), values)
+    rise = _share((inverse * jnp.diagonal(half).real).sum() - dradius, kept.sum(dtype=values.dtype))
+    core = slopes * (half + half.conj().T) - jnp.diag(inverse * rise)
+    change = matmul(turned * shares + matmul(left, core), right.conj().T)
+    tight = threshold > 0
+    return (nearest, threshold), (jnp.where(tight, change, dy), jnp.where(tight, rise, 0))
+
+
+_PROJECTIONS: dict[type, Projection] = {
+    sets.L1Ball: _l1_ball,
+    sets.L2Ball: _l2_ball,
+    sets.LinfBall: _linf_ball,
+    sets.Box: _box,
+    sets.Simplex: _simplex,
+    sets.NuclearBall: _nuclear_ball,
+}
