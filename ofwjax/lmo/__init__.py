@@ -4,7 +4,48 @@ Every oracle is a pure function that ignores the direction's scale, breaks ties 
 index, returns a feasible point for a zero direction, and returns NaN for a non-finite one.
 """
 
-from ofwjax.lmo.matrices import nuclear_ball, nuclear_factors
-from ofwjax.lmo.vectors import box, l1_ball, l2_ball, linf_ball, simplex
+from ofwjax.lmo.matrices import (
+    nuclear_ball,
+    nuclear_factors,
+    spectraplex,
+    spectraplex_factors,
+    unit_spectraplex,
+)
+from ofwjax.lmo.sparse import (
+    group_l1_ball,
+    k_norm_ball,
+    k_sparse,
+    ordered_weight_ball,
+    weighted_l1_ball,
+)
+from ofwjax.lmo.vectors import (
+    box,
+    capped_simplex,
+    l1_ball,
+    l2_ball,
+    linf_ball,
+    lp_ball,
+    simplex,
+    unit_simplex,
+)
 
-__all__ = ["box", "l1_ball", "l2_ball", "linf_ball", "nuclear_ball", "nuclear_factors", "simplex"]
+__all__ = [
+    "box",
+    "capped_simplex",
+    "group_l1_ball",
+    "k_norm_ball",
+    "k_sparse",
+    "l1_ball",
+    "l2_ball",
+    "linf_ball",
+    "lp_ball",
+    "nuclear_ball",
+    "nuclear_factors",
+    "ordered_weight_ball",
+    "simplex",
+    "spectraplex",
+    "spectraplex_factors",
+    "unit_simplex",
+    "unit_spectraplex",
+    "weighted_l1_ball",
+]

@@ -5,10 +5,12 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from ofwjax._checks import check_range
-from ofwjax._tree import PyTree, Scalar, cast_like, inexact, widen
+from ofwjax._tree import PyTree, Scalar, cast_like, inexact, widen, working_dtype
 from ofwjax.linalg.reductions import max_magnitude
+from ofwjax.lmo.arguments import one_number, shapes
 
 
 class OracleInfo(NamedTuple):
@@ -36,7 +38,10 @@ class Set(abc.ABC):
         raise NotImplementedError(f"{type(self).__name__} was given no violation(x). Supply one.")
 
     def diameter(self, x: PyTree) -> jax.Array:
-        """The largest Euclidean distance between two points of the set that are shaped like `x`."""
+        """The largest Euclidean distance between two points of the set that are shaped like `x`.
+
+        A set for which that is hard to find gives an upper bound, and says so.
+        """
         raise NotImplementedError(f"{type(self).__name__} was given no diameter(x). Supply one.")
 
     def start(self, like: PyTree) -> PyTree:
@@ -76,29 +81,41 @@ class ClosedFormSet(Set):
         return self.lmo(direction), oracle_state, OracleInfo(max_magnitude(direction))
 
 
-class Ball(ClosedFormSet):
-    """The points whose `norm` is at most `radius`."""
+class ScaledSet(ClosedFormSet):
+    """A set that grows in proportion to its `radius`."""
 
     radius: Scalar
 
     def __post_init__(self) -> None:
         check_range("radius", self.radius)
 
+    def _radius(self, x: PyTree) -> jax.Array:
+        """The radius, in the dtype that `x` is worked in."""
+        return one_number("radius", self.radius, np.zeros((), working_dtype(*jax.tree.leaves(x))))
+
+    def _extent(self, x: PyTree) -> jax.Array:
+        return self._radius(x)
+
+
+class Ball(ScaledSet):
+    """The points whose `norm` is at most `radius`."""
+
     @abc.abstractmethod
     def norm(self, x: PyTree) -> jax.Array:
         """The norm that defines the ball."""
 
     def violation(self, x: PyTree) -> jax.Array:
-        return jnp.maximum(self.norm(widen(x)) - self.radius, 0)
+        return jnp.maximum(self.norm(widen(x)) - self._radius(x), 0)
 
     def diameter(self, x: PyTree) -> jax.Array:
-        return 2.0 * jnp.asarray(self.radius)
+        return 2 * self._radius(x) * self._reach(x)
+
+    def _reach(self, x: PyTree) -> Scalar:
+        """The largest Euclidean length at norm 1."""
+        return 1.0
 
     def start(self, like: PyTree) -> PyTree:
         return full_like(like, 0.0)
-
-    def _extent(self, x: PyTree) -> jax.Array:
-        return jnp.asarray(self.radius)
 
 
 def full_like(like: PyTree, value: Scalar) -> PyTree:
@@ -114,6 +131,15 @@ def epsilon(x: PyTree) -> float:
 def slack(x: PyTree) -> float:
     """The relative violation that rounding can explain, in a start or after a long run."""
     return max(2e-3, 4 * epsilon(x))
+
+
+def check_vertex(vertex: PyTree, like: PyTree) -> None:
+    """Raise unless an oracle's answer is shaped like its direction; broadcasting would hide that."""
+    if jax.tree.structure(vertex) != jax.tree.structure(like) or shapes(vertex) != shapes(like):
+        raise ValueError(
+            f"The oracle must return a vertex with its direction's structure and shapes, "
+            f"{shapes(like)}; got {shapes(vertex)}."
+        )
 
 
 def dense(vertex: PyTree) -> PyTree:

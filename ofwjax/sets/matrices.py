@@ -1,6 +1,12 @@
-"""Sets of matrices. An array with more axes is the matrix (all other axes, last axis)."""
+"""Sets of matrices with vertices of rank one, which Lanczos iteration finds.
 
+An array with more axes is the matrix (all other axes, last axis).
+"""
+
+import abc
 import math
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,12 +18,48 @@ from ofwjax._tree import PyTree, Scalar, pytree_class, static
 from ofwjax.linalg import Operator
 from ofwjax.linalg.reductions import max_magnitude, safe_scale
 from ofwjax.linalg.spectral import TOLERANCE
-from ofwjax.lmo.matrices import as_matrix, from_matrix
-from ofwjax.sets.base import Ball, OracleInfo, epsilon, slack
+from ofwjax.lmo.arguments import as_matrix, as_square, from_matrix, nan_unless_finite, rescale
+from ofwjax.lmo.matrices import RankOne, dense_vertex, hermitian_part
+from ofwjax.sets.base import Ball, OracleInfo, ScaledSet, epsilon, full_like, slack
+
+
+class _RankOneSet(ScaledSet):
+    tolerance: float
+    max_steps: int | None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_range("tolerance", self.tolerance, 0, 0.5, open_low=True)
+        if self.max_steps is not None:
+            check_count("max_steps", self.max_steps, 2)
+
+    @abc.abstractmethod
+    def _factors(self, *arguments: Any, **options: Any) -> tuple[RankOne, jax.Array, jax.Array]:
+        """The vertex, a norm of the direction, and whether Lanczos converged."""
+
+    def lmo(self, direction: PyTree) -> PyTree:
+        return dense_vertex(self._factors, direction, self.radius, tolerance=self.tolerance)
+
+    def init_oracle(self, params: PyTree) -> jax.Array:
+        """A seed, so that each round's Lanczos iteration has a start vector of its own."""
+        return jnp.zeros((), jnp.uint32)
+
+    def oracle(self, direction: PyTree, seed: jax.Array) -> tuple[PyTree, jax.Array, OracleInfo]:
+        """For a `linalg.Operator`, the vertex stays in its two factors."""
+        matrix_free = isinstance(direction, Operator)
+        vertex, magnitude, converged = self._factors(
+            direction if matrix_free else as_matrix(direction),
+            self.radius,
+            tolerance=self.tolerance,
+            max_steps=self.max_steps,
+            seed=seed,
+        )
+        info = OracleInfo(magnitude, converged)
+        return vertex if matrix_free else from_matrix(vertex.dense(), direction), seed + 1, info
 
 
 @pytree_class
-class NuclearBall(Ball):
+class NuclearBall(_RankOneSet, Ball):
     """`sum of singular values <= radius`. Each round adds at most one to the rank.
 
     Attributes:
@@ -31,48 +73,113 @@ class NuclearBall(Ball):
     tolerance: float = static(default=TOLERANCE)
     max_steps: int | None = static(default=None)
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_range("tolerance", self.tolerance, 0, 0.5, open_low=True)
-        if self.max_steps is not None:
-            check_count("max_steps", self.max_steps, 2)
-
-    def lmo(self, direction: PyTree) -> PyTree:
-        return lmo.nuclear_ball(direction, self.radius, tolerance=self.tolerance)
+    def _factors(self, *arguments: Any, **options: Any) -> tuple[RankOne, jax.Array, jax.Array]:
+        return lmo.nuclear_factors(*arguments, **options)
 
     def norm(self, x: PyTree) -> jax.Array:
-        return jnp.linalg.svdvals(as_matrix(x)).sum()
+        return singular_values(as_matrix(x)).sum()
 
     def admits(self, x: PyTree) -> jax.Array:
         matrix = as_matrix(x)
-        # Rounding the entries adds a matrix of full rank.
-        limit = self.radius * (1 + slack(x) + epsilon(x) * math.sqrt(min(matrix.shape)))
         scale = safe_scale(max_magnitude(matrix))
-        bound = (
-            scale
-            * jnp.linalg.norm(matrix / scale, axis=int(matrix.shape[0] < matrix.shape[1])).sum()
-        )
-        # Factorise only if the cheap bound fails. Under vmap a cond would always do so.
-        _, norm = lax.while_loop(
-            lambda state: state[0],
-            lambda state: (False, self.norm(jnp.where(state[0], matrix, 0))),
-            (jnp.isfinite(bound) & (bound > limit), bound),
-        )
-        return norm <= limit
+        lengths = jnp.linalg.norm(matrix / scale, axis=int(matrix.shape[0] < matrix.shape[1]))
+        limit = self._radius(x) * (1 + spectral_slack(x))
+        return within(limit, scale * lengths.sum(), self.norm, matrix)
 
-    def init_oracle(self, params: PyTree) -> jax.Array:
-        """A seed, so that each round's Lanczos iteration has a start vector of its own."""
-        return jnp.zeros((), jnp.uint32)
 
-    def oracle(self, direction: PyTree, seed: jax.Array) -> tuple[PyTree, jax.Array, OracleInfo]:
-        """For a `linalg.Operator`, the vertex stays in its two factors."""
-        matrix_free = isinstance(direction, Operator)
-        vertex, value, converged = lmo.nuclear_factors(
-            direction if matrix_free else as_matrix(direction),
-            self.radius,
-            tolerance=self.tolerance,
-            max_steps=self.max_steps,
-            seed=seed,
-        )
-        info = OracleInfo(value, converged)
-        return vertex if matrix_free else from_matrix(vertex.dense(), direction), seed + 1, info
+@pytree_class
+class Spectraplex(_RankOneSet):
+    """Positive semidefinite with `trace = radius`. It starts at a multiple of the identity.
+
+    Only the symmetric part of a direction counts. The attributes are those of `NuclearBall`, and
+    the tolerance is a share of the lowest eigenvalue's distance from the mean one.
+    """
+
+    radius: Scalar = 1.0
+    tolerance: float = static(default=TOLERANCE)
+    max_steps: int | None = static(default=None)
+
+    def _factors(self, *arguments: Any, **options: Any) -> tuple[RankOne, jax.Array, jax.Array]:
+        return lmo.spectraplex_factors(*arguments, **options)
+
+    def _trace_error(self, matrix: jax.Array) -> jax.Array:
+        return jnp.abs(jnp.trace(matrix).real - self._radius(matrix))
+
+    def violation(self, x: PyTree) -> jax.Array:
+        matrix = as_square(x)
+        negative = jnp.maximum(-eigenvalues(matrix), 0).sum()
+        return jnp.maximum(jnp.maximum(negative, asymmetry(matrix)), self._trace_error(matrix))
+
+    def admits(self, x: PyTree) -> jax.Array:
+        matrix = as_square(x)
+        # A bound on the negative eigenvalues' mass, which is zero if the diagonal dominates.
+        excess = jnp.abs(hermitian_part(matrix)).sum(1) - 2 * jnp.maximum(matrix.diagonal().real, 0)
+        bound = jnp.maximum(excess, 0).sum() + asymmetry(matrix) + self._trace_error(matrix)
+        return within(self._radius(x) * spectral_slack(x), bound, self.violation, matrix)
+
+    def diameter(self, x: PyTree) -> jax.Array:
+        return self._radius(x) * (math.sqrt(2) if len(as_square(x)) > 1 else 0.0)
+
+    def start(self, like: PyTree) -> PyTree:
+        return scaled_identity(like, self._radius(like))
+
+
+@pytree_class
+class UnitSpectraplex(Spectraplex):
+    """Positive semidefinite with `trace <= radius`. It starts at zero.
+
+    Only the symmetric part of a direction counts. The attributes are those of `NuclearBall`.
+    """
+
+    def _factors(self, *arguments: Any, **options: Any) -> tuple[RankOne, jax.Array, jax.Array]:
+        return lmo.spectraplex_factors(*arguments, slack=True, **options)
+
+    def _trace_error(self, matrix: jax.Array) -> jax.Array:
+        return jnp.maximum(jnp.trace(matrix).real - self._radius(matrix), 0)
+
+    def diameter(self, x: PyTree) -> jax.Array:
+        return self._radius(x) * math.sqrt(min(len(as_square(x)), 2))
+
+    def start(self, like: PyTree) -> PyTree:
+        return full_like(like, 0.0)
+
+
+def singular_values(matrix: jax.Array) -> jax.Array:
+    """Largest first, at any scale; NaN for a matrix that is not finite."""
+    scaled, peak = rescale(matrix)
+    return nan_unless_finite(peak, safe_scale(peak)) * jnp.linalg.svdvals(scaled)
+
+
+def eigenvalues(matrix: jax.Array) -> jax.Array:
+    """Those of the symmetric part, at any scale; NaN for a matrix that is not finite."""
+    scaled, peak = rescale(matrix)
+    return nan_unless_finite(peak, safe_scale(peak)) * jnp.linalg.eigvalsh(scaled)
+
+
+def asymmetry(matrix: jax.Array) -> jax.Array:
+    """The largest difference between the matrix and its conjugate transpose."""
+    return max_magnitude(matrix - matrix.T.conj())
+
+
+def scaled_identity(like: PyTree, trace: jax.Array) -> PyTree:
+    """The multiple of the identity with this trace, shaped like `like`."""
+    size = len(as_square(like))
+    return from_matrix(jnp.eye(size, dtype=trace.dtype) * (trace / size), like)
+
+
+def spectral_slack(x: PyTree) -> float:
+    """`slack` for a sum over the spectrum, to which rounding adds a matrix of full rank."""
+    return slack(x) + epsilon(x) * math.sqrt(min(as_matrix(x).shape))
+
+
+def within(
+    limit: jax.Array, bound: jax.Array, measure: Callable[[jax.Array], jax.Array], matrix: jax.Array
+) -> jax.Array:
+    """Whether `measure(matrix) <= limit`, factorising only if its cheap upper `bound` fails."""
+    # Under vmap a cond would always factorise.
+    _, value = lax.while_loop(
+        lambda state: state[0],
+        lambda state: (False, measure(jnp.where(state[0], matrix, 0))),
+        (jnp.isfinite(bound) & (bound > limit), bound),
+    )
+    return value <= limit

@@ -1,17 +1,17 @@
-"""Sets that treat a whole pytree as one vector."""
+"""The Lp balls, the simplices and the box. Each treats a pytree as one vector."""
 
 import math
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from ofwjax import lmo
 from ofwjax._checks import check_range, check_real
-from ofwjax._tree import PyTree, Scalar, is_traced, pytree_class, ravel, size, widen
+from ofwjax._tree import PyTree, Scalar, pytree_class, ravel, size, static, widen
 from ofwjax.linalg.reductions import max_magnitude, norm
-from ofwjax.lmo.vectors import spread
-from ofwjax.sets.base import Ball, ClosedFormSet, epsilon, full_like, slack
+from ofwjax.lmo.arguments import check_exponent, spread
+from ofwjax.lmo.vectors import capacity, check_bounds, power, shares
+from ofwjax.sets.base import Ball, ClosedFormSet, ScaledSet, epsilon, full_like, slack
 
 
 @pytree_class
@@ -52,35 +52,106 @@ class LinfBall(Ball):
     def norm(self, x: PyTree) -> jax.Array:
         return max_magnitude(x)
 
-    def diameter(self, x: PyTree) -> jax.Array:
-        return super().diameter(x) * math.sqrt(size(x))
+    def _reach(self, x: PyTree) -> float:
+        return math.sqrt(size(x))
 
 
 @pytree_class
-class Simplex(ClosedFormSet):
-    """`x >= 0` and `sum x = radius`. It starts at its centre."""
+class LpBall(Ball):
+    """`(sum |x|^p)^(1/p) <= radius`, for any fixed p from 1 to `math.inf`."""
 
+    p: float = static()
     radius: Scalar = 1.0
 
     def __post_init__(self) -> None:
-        check_range("radius", self.radius)
+        super().__post_init__()
+        object.__setattr__(self, "p", check_exponent(self.p))
+
+    def lmo(self, direction: PyTree) -> PyTree:
+        return lmo.lp_ball(direction, self.p, self.radius)
+
+    def norm(self, x: PyTree) -> jax.Array:
+        vector, _ = ravel(x)
+        peak = max_magnitude(vector)
+        if self.p * float(jnp.finfo(vector.dtype).eps) > 8:  # as near the maximum as rounding is
+            return peak
+        return peak * power(power(shares(vector, peak), self.p).sum(), 1 / self.p)
+
+    def _reach(self, x: PyTree) -> float:
+        return size(x) ** max(0.5 - 1 / self.p, 0)
+
+
+@pytree_class
+class Simplex(ScaledSet):
+    """`x >= 0` and `sum x = radius`. It starts at its centre."""
+
+    radius: Scalar = 1.0
 
     def lmo(self, direction: PyTree) -> PyTree:
         return lmo.simplex(direction, self.radius)
 
     def violation(self, x: PyTree) -> jax.Array:
-        check_real("The simplex", x)
-        vector, _ = ravel(x)
-        return jnp.maximum(jnp.abs(vector.sum() - self.radius), jnp.maximum(-vector, 0).sum())
+        vector, negative = _weights(x)
+        return jnp.maximum(jnp.abs(vector.sum() - self._radius(x)), negative)
 
     def diameter(self, x: PyTree) -> jax.Array:
-        return jnp.asarray(self.radius) * (math.sqrt(2) if size(x) > 1 else 0.0)
+        return self._radius(x) * (math.sqrt(2) if size(x) > 1 else 0.0)
 
     def start(self, like: PyTree) -> PyTree:
-        return full_like(like, self.radius / size(like))
+        return full_like(like, self._radius(like) / size(like))
 
-    def _extent(self, x: PyTree) -> jax.Array:
-        return jnp.asarray(self.radius)
+
+@pytree_class
+class UnitSimplex(ScaledSet):
+    """`x >= 0` and `sum x <= radius`. It starts at zero."""
+
+    radius: Scalar = 1.0
+
+    def lmo(self, direction: PyTree) -> PyTree:
+        return lmo.unit_simplex(direction, self.radius)
+
+    def violation(self, x: PyTree) -> jax.Array:
+        vector, negative = _weights(x)
+        return jnp.maximum(vector.sum() - self._radius(x), negative)
+
+    def diameter(self, x: PyTree) -> jax.Array:
+        return self._radius(x) * math.sqrt(min(size(x), 2))
+
+
+@pytree_class
+class CappedSimplex(ScaledSet):
+    """`0 <= x <= cap` and `sum x = radius`. `CappedSimplex(1, k)` is the hypersimplex."""
+
+    cap: Scalar
+    radius: Scalar = 1.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_range("cap", self.cap, open_low=True)
+
+    def lmo(self, direction: PyTree) -> PyTree:
+        return lmo.capped_simplex(direction, self.cap, self.radius)
+
+    def violation(self, x: PyTree) -> jax.Array:
+        vector, negative = _weights(x)
+        cap, radius = capacity(self.cap, self.radius, vector)
+        outside = negative + jnp.maximum(vector - cap, 0).sum()
+        return jnp.maximum(jnp.abs(vector.sum() - radius), outside)
+
+    def diameter(self, x: PyTree) -> jax.Array:
+        cap, radius = capacity(self.cap, self.radius, ravel(x)[0])
+        vertex = jnp.clip(radius - cap * jnp.arange(size(x), dtype=cap.dtype), 0, cap)
+        return norm(vertex - vertex[::-1])
+
+    def start(self, like: PyTree) -> PyTree:
+        return full_like(like, capacity(self.cap, self.radius, ravel(like)[0])[1] / size(like))
+
+
+def _weights(x: PyTree) -> tuple[jax.Array, jax.Array]:
+    """`x` as a vector, and the mass of its negative entries."""
+    check_real("The simplex", x)
+    vector, _ = ravel(x)
+    return vector, jnp.maximum(-vector, 0).sum()
 
 
 @pytree_class
@@ -91,24 +162,11 @@ class Box(ClosedFormSet):
     upper: PyTree
 
     def __post_init__(self) -> None:
-        if is_traced(self):
-            return
-        for bound in jax.tree.leaves(self):
-            check_range("A box's bound", bound, -math.inf, open_low=True, remedy="Make it finite.")
-
-        def check_order(lower: PyTree, upper: PyTree) -> None:
-            for low in jax.tree.leaves(lower):
-                for high in jax.tree.leaves(upper):
-                    if np.any(np.greater(low, high)):
-                        raise ValueError(f"lower must be at most upper, got {low} > {high}.")
-
-        if len(jax.tree.leaves(self.lower)) <= len(jax.tree.leaves(self.upper)):
-            jax.tree.map(check_order, self.lower, self.upper)
-        else:
-            jax.tree.map(lambda upper, lower: check_order(lower, upper), self.upper, self.lower)
+        check_bounds(self.lower, self.upper)
 
     def _bounds(self, x: PyTree) -> tuple[jax.Array, jax.Array]:
         check_real("A box", x)
+        check_bounds(self.lower, self.upper, widen(x))
         return ravel(spread(self.lower, widen(x)))[0], ravel(spread(self.upper, widen(x)))[0]
 
     def lmo(self, direction: PyTree) -> PyTree:
