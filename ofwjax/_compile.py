@@ -1,6 +1,5 @@
 """`jax.jit` for functions whose arguments mix arrays with functions and other objects."""
 
-import contextvars
 import functools
 from collections.abc import Callable, Hashable
 from typing import Any, ParamSpec, TypeVar
@@ -9,14 +8,14 @@ import jax
 import numpy as np
 from jax.extend.core import get_opaque_trace_state
 
+from ofwjax._one_kernel import call_as_one_kernel
+
 P = ParamSpec("P")
 R = TypeVar("R")
 
 # This pass turns each sum of over 32 entries into a cascade of unvectorised window sums, which
 # makes a round on 100 to 1,000 entries five times slower.
 _CPU_OPTIONS = {"xla_disable_hlo_passes": "tree_reduction_rewriter"}
-
-_outermost = contextvars.ContextVar("outermost", default=False)
 
 
 class _Identity:
@@ -30,10 +29,6 @@ class _Identity:
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, _Identity) and other.value is self.value
-
-
-def _is_data(leaf: Any) -> bool:
-    return isinstance(leaf, jax.Array | np.ndarray | np.generic | float | complex)
 
 
 def _key(leaf: Any) -> Hashable:
@@ -51,9 +46,15 @@ def at_top_level() -> bool:
         return current == get_opaque_trace_state()
 
 
-def is_outermost() -> bool:
-    """Whether the code being traced will be compiled for the CPU as it stands, untransformed."""
-    return _outermost.get()
+def in_this_context(function: Callable[P, R]) -> Callable[P, R]:
+    """`function` for another thread, with the JAX settings that the calling thread has now."""
+    x64, device = jax.config.jax_enable_x64, jax.config.jax_default_device  # type: ignore[attr-defined]
+
+    def call(*args: P.args, **kwargs: P.kwargs) -> R:
+        with jax.enable_x64(x64), jax.default_device(device):
+            return function(*args, **kwargs)
+
+    return call
 
 
 def compiled(function: Callable[P, R], *, donate_first: bool = False) -> Callable[P, R]:
@@ -63,31 +64,43 @@ def compiled(function: Callable[P, R], *, donate_first: bool = False) -> Callabl
     is rebuilt with another step size or radius reuses the compiled code. With `donate_first`, the
     buffers of the first argument are given up to the result.
     """
-
-    def traced(
-        outermost: bool, structure: Any, fixed: tuple[Any, ...], donated: list, kept: list
-    ) -> R:
-        objects = (key.value if isinstance(key, _Identity) else key for key in fixed)
-        leaves = (b if a is None else a for a, b in zip(donated + kept, objects, strict=True))
-        args, kwargs = structure.unflatten(leaves)
-        token = _outermost.set(outermost)
-        try:
-            return function(*args, **kwargs)
-        finally:
-            _outermost.reset(token)
-
-    traced.__name__ = function.__name__
-    jit = functools.partial(jax.jit, traced, static_argnums=(0, 1, 2), donate_argnums=3)
     # JAX takes compiler options only on the outermost jit.
-    plain, tuned = jit(), jit(compiler_options=_CPU_OPTIONS)
+    plain, tuned = _jit(function), _jit(function, compiler_options=_CPU_OPTIONS)
 
     @functools.wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> R:
-        leaves, structure = jax.tree.flatten((args, kwargs))
-        data = [leaf if _is_data(leaf) else None for leaf in leaves]
-        fixed = tuple(None if _is_data(leaf) else _key(leaf) for leaf in leaves)
-        cut = len(jax.tree.leaves(args[0])) if donate_first else 0
-        on_cpu = at_top_level() and jax.default_backend() == "cpu"
-        return (tuned if on_cpu else plain)(on_cpu, structure, fixed, data[:cut], data[cut:])
+        outermost = at_top_level() and jax.default_backend() == "cpu"
+        donated = len(jax.tree.leaves(args[0])) if donate_first else 0
+        return (tuned if outermost else plain)(outermost, *_split((args, kwargs), donated))
 
     return call
+
+
+def inspected(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Like `compiled`, but a call only returns the cached trace: its `jaxpr` and `out_info`."""
+    jitted = _jit(function)
+    return lambda *args: jitted.trace(False, *_split((args, {}), 0))
+
+
+def is_data(leaf: Any) -> bool:
+    """Whether `compiled` traces this leaf."""
+    return isinstance(leaf, jax.Array | np.ndarray | np.generic | float | complex)
+
+
+def _split(arguments: Any, donated: int) -> tuple[Any, tuple[Hashable, ...], list, list]:
+    leaves, structure = jax.tree.flatten(arguments)
+    data = [leaf if is_data(leaf) else None for leaf in leaves]
+    fixed = tuple(None if is_data(leaf) else _key(leaf) for leaf in leaves)
+    return structure, fixed, data[:donated], data[donated:]
+
+
+def _jit(function: Callable[..., Any], **options: Any) -> Any:
+    def traced(outermost: bool, structure: Any, fixed: tuple, donated: list, kept: list) -> Any:
+        objects = (key.value if isinstance(key, _Identity) else key for key in fixed)
+        leaves = (b if a is None else a for a, b in zip(donated + kept, objects, strict=True))
+        args, kwargs = structure.unflatten(leaves)
+        call = lambda: function(*args, **kwargs)  # noqa: E731
+        return call_as_one_kernel(call) if outermost else call()
+
+    traced.__name__ = function.__name__
+    return jax.jit(traced, static_argnums=(0, 1, 2), donate_argnums=3, **options)

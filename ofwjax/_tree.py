@@ -1,6 +1,7 @@
 """Pytree and dtype helpers."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import Any, TypeAlias, TypeVar, dataclass_transform
 
@@ -49,6 +50,11 @@ def is_traced(tree: PyTree) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
+def is_key(leaf: Any) -> bool:
+    """Whether a leaf holds typed PRNG keys, which NumPy cannot."""
+    return hasattr(leaf, "dtype") and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
 def working_dtype(*arrays: Any) -> np.dtype:
     """The dtype to compute in: that of the arrays, and at least float32."""
     dtypes = [jnp.result_type(array) for array in arrays]
@@ -91,4 +97,4 @@ def ravel(tree: PyTree) -> tuple[jax.Array, Callable[[jax.Array], PyTree]]:
 
 def size(tree: PyTree) -> int:
     """The number of entries in the tree."""
-    return sum(jnp.size(leaf) for leaf in jax.tree.leaves(tree))
+    return sum(math.prod(np.shape(leaf)) for leaf in jax.tree.leaves(tree))

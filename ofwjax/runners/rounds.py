@@ -2,14 +2,15 @@
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 from jax import lax
 
-from ofwjax._tree import PyTree, pytree_class
+from ofwjax._checks import check_count
+from ofwjax._tree import PyTree, is_key, pytree_class, static
 from ofwjax.estimators import Estimator, LossFn
 from ofwjax.linalg.products import inner
 from ofwjax.linalg.reductions import max_magnitude
@@ -25,6 +26,20 @@ class Carry(NamedTuple):
 
 
 @pytree_class
+class Generated:
+    """A stream that is made inside the scan and never stored: `batch = make_batch(key, t)`.
+
+    Round t, counted from 0, gets a key of its own, derived from the runner's `key`.
+    """
+
+    make_batch: Callable[..., PyTree]
+    rounds: int = static()
+
+    def __post_init__(self) -> None:
+        check_count("rounds", self.rounds, 0)
+
+
+@pytree_class
 class Game:
     """A learner, its loss, and what it may see of that loss."""
 
@@ -32,12 +47,19 @@ class Game:
     loss_fn: LossFn
     estimator: Estimator | None
     metrics: Metrics
+    key: jax.Array | None
+    make_batch: Callable[..., PyTree] | None
 
     def play(
-        self, carry: Carry, batch: PyTree, key: jax.Array | None
+        self, carry: Carry, round: tuple[jax.Array, PyTree]
     ) -> tuple[Carry, tuple[jax.Array, dict[str, PyTree]]]:
-        """Suffer the loss, then learn from it."""
-        params, state, good_rounds = carry
+        """Suffer the loss of a round, given as its number and its batch, then learn from it."""
+        (params, state, good_rounds), (t, batch) = carry, round
+        key: Any = None if self.key is None else jax.random.fold_in(self.key, t)
+        if self.make_batch is not None:
+            key, batch_key = jax.random.split(key)
+            batch = self.make_batch(batch_key, t)
+
         value_fn: Callable[[PyTree], jax.Array]
         if self.estimator is None:
             value_fn = lambda point: self.loss_fn(point, batch)  # noqa: E731
@@ -62,14 +84,14 @@ class Game:
         new_state = jax.tree.map(_keep_dtype, new_state, state)
         return Carry(moved, new_state, good_rounds + sound.all()), (loss, records)
 
-    def _estimate(self, batch: PyTree, key: jax.Array | None, params: PyTree) -> PyTree:
-        assert self.estimator is not None and key is not None
+    def _estimate(self, batch: PyTree, key: jax.Array, params: PyTree) -> PyTree:
+        assert self.estimator is not None
         return self.estimator(self.loss_fn, params, batch, key)
 
 
 def _keep_dtype(new: jax.Array, old: jax.Array) -> jax.Array:
     """Some optax states change dtype in their first update, which a scan does not allow."""
-    return new if jnp.result_type(new) == old.dtype else jnp.asarray(new, old.dtype)
+    return new if is_key(new) else lax.convert_element_type(new, old.dtype)
 
 
 def _surrogate(

@@ -10,11 +10,11 @@ import optax
 from ofwjax._checks import check_floating
 from ofwjax._compile import compiled
 from ofwjax._scan import scan
-from ofwjax._tree import PyTree, is_traced
+from ofwjax._tree import PyTree, Scalar, is_traced
 from ofwjax.estimators import Estimator, LossFn
 from ofwjax.linalg.reductions import max_magnitude
 from ofwjax.metrics import Metrics, kernel_states, track_gap
-from ofwjax.runners.rounds import Carry, Game
+from ofwjax.runners.rounds import Carry, Game, Generated
 
 
 class Result(NamedTuple):
@@ -56,10 +56,11 @@ def run(
         opt: The learner.
         loss_fn: `loss_fn(params, batch)` returns the round's loss.
         params: The first point to play.
-        stream: A pytree of arrays with a leading axis of rounds; each slice is a `batch`.
+        stream: A pytree of arrays with a leading axis of rounds; each slice is a `batch`. Or a
+            `Generated` stream.
         state: An earlier result's state, to continue from.
-        key: The estimator's PRNG key. Each round folds in the optimiser's count, so a run that is
-            continued with the same key equals an unbroken one.
+        key: The PRNG key of the estimator and of a generated stream. Each round folds in the
+            optimiser's count, so a run that is continued with the same key equals an unbroken one.
         estimator: Gives the learner an estimate of the gradient; see `ofwjax.estimators`.
         metrics: Functions of a round, by name, to record; see `ofwjax.metrics`.
 
@@ -75,10 +76,10 @@ def run(
     True
     """
     count_rounds(stream)
-    game = make_game(opt, loss_fn, key, estimator, metrics)
+    game = make_game(opt, loss_fn, stream, key, estimator, metrics)
     check_floating(params)
     params = jax.tree.map(as_array, params)
-    result = _run(game, params, opt.init(params) if state is None else state, stream, key)
+    result = _play_horizon(game, params, opt.init(params) if state is None else state, stream)
     report(result.first_bad_round, result.unconverged)
     return result
 
@@ -92,6 +93,8 @@ def as_array(leaf: PyTree) -> jax.Array:
 
 def count_rounds(stream: PyTree) -> int:
     """The length of the stream's leading axis, on which its leaves must agree."""
+    if isinstance(stream, Generated):
+        return stream.rounds
     shapes = {
         f"stream{jax.tree_util.keystr(path)}": jnp.shape(leaf)
         for path, leaf in jax.tree.leaves_with_path(stream)
@@ -109,6 +112,7 @@ def count_rounds(stream: PyTree) -> int:
 def make_game(
     opt: optax.GradientTransformation,
     loss_fn: LossFn,
+    stream: PyTree,
     key: jax.Array | None,
     estimator: Estimator | None,
     metrics: Metrics | None,
@@ -116,18 +120,21 @@ def make_game(
     """Check the arguments that every runner shares."""
     if not (hasattr(opt, "init") and hasattr(opt, "update")):
         raise TypeError(f"opt must be an optax optimiser, such as ofwjax.ofw(...); got {opt!r}.")
-    if estimator is not None and key is None:
-        raise ValueError("An estimator needs a key: pass key=jax.random.key(0).")
+    make_batch = stream.make_batch if isinstance(stream, Generated) else None
+    if key is None and (estimator is not None or make_batch is not None):
+        raise ValueError(
+            "An estimator or a generated stream needs a key: pass key=jax.random.key(0)."
+        )
     if metrics is not None and not (
         hasattr(metrics, "values") and all(map(callable, metrics.values()))
     ):
         raise TypeError(
             f'metrics must map names to functions, like {{"gap": metrics.gap}}; got {metrics!r}.'
         )
-    return Game(opt, loss_fn, estimator, dict(metrics or {}))
+    return Game(opt, loss_fn, estimator, dict(metrics or {}), key, make_batch)
 
 
-def report(first_bad_round: jax.Array, unconverged: jax.Array) -> None:
+def report(first_bad_round: Scalar, unconverged: Scalar) -> None:
     """Raise or warn about what went wrong, if that is known yet."""
     if is_traced((first_bad_round, unconverged)):
         return
@@ -161,25 +168,26 @@ def count_unconverged(state: PyTree) -> jax.Array:
     return sum((s.unconverged.sum(dtype=jnp.int32) for s in kernel_states(state)), jnp.int32(0))
 
 
-@compiled
-def _run(
-    game: Game, params: PyTree, state: PyTree, stream: PyTree, key: jax.Array | None
+def play_horizon(
+    game: Game,
+    params: PyTree,
+    state: PyTree,
+    stream: PyTree,
+    first_round: jax.Array | None = None,
+    stop: jax.Array | None = None,
 ) -> Result:
-    rounds = count_rounds(stream)
-    keys = None
-    if key is not None:
-        keys = jax.vmap(jax.random.fold_in, (None, 0))(
-            key, rounds_played(state) + jnp.arange(rounds)
-        )
+    """The scan under every runner: all the rounds of `stream`, or only the first `stop`."""
     state = jax.tree.map(jnp.asarray, state)
+    length = count_rounds(stream)
+    numbers = jnp.arange(length, dtype=jnp.int32)
+    numbers += rounds_played(state) if first_round is None else first_round
     start = Carry(params, track_gap(state) if game.metrics else state, jnp.int32(0))
-    end, (losses, records) = scan(lambda carry, xs: game.play(carry, *xs), start, (stream, keys))
+    batches = None if isinstance(stream, Generated) else stream
+    end, (losses, records) = scan(game.play, start, (numbers, batches), stop)
 
-    good_rounds = jnp.where(
-        jnp.isfinite(max_magnitude(end.params)),
-        end.good_rounds,
-        jnp.minimum(end.good_rounds, rounds - 1),
-    )
+    rounds = length if stop is None else stop
+    finite = jnp.isfinite(max_magnitude(end.params))
+    good_rounds = jnp.where(finite, end.good_rounds, jnp.minimum(end.good_rounds, rounds - 1))
     return Result(
         end.params,
         end.state,
@@ -188,3 +196,6 @@ def _run(
         count_unconverged(end.state) - count_unconverged(state),
         records,
     )
+
+
+_play_horizon = compiled(play_horizon)

@@ -1,0 +1,117 @@
+"""Scan a Python iterable chunk by chunk. Streams, ratings and video all go through here."""
+
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any, NamedTuple, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ofwjax._compile import compiled, in_this_context
+from ofwjax._tree import PyTree, is_key
+from ofwjax.runners.host import aligned_empty
+from ofwjax.runners.run import count_rounds
+
+# `kernel(carry, chunk, stop) -> (carry, outputs)` plays a padded chunk's first `stop` rounds.
+Kernel: TypeAlias = Callable[[PyTree, PyTree, Any], tuple[PyTree, PyTree]]
+
+_CHUNK_BYTES = 2**23
+_CHUNK_ROUNDS = 4096
+
+
+class Played(NamedTuple):
+    """A chunk that has been played. Of its rounds and its outputs, the first `rounds` count."""
+
+    carry: PyTree
+    outputs: PyTree
+    chunk: PyTree
+    rounds: int
+
+
+def scan_chunks(
+    kernel: Kernel, carry: PyTree, chunks: Iterable[PyTree], size: int | None = None
+) -> Iterator[Played]:
+    """Play each chunk, while a thread loads the next one.
+
+    Chunks are cut or padded to `size` rounds (by default the first one's), so the kernel compiles
+    once. A carry's buffers go to the next chunk: copy what must outlive that. If the iterable
+    raises, all that it gave before has been yielded.
+    """
+    carry = copy(carry)
+    for chunk, rounds in ahead(_resized(chunks, size)):
+        carry, outputs = _play_chunk(carry, kernel, chunk, np.int32(rounds))
+        yield Played(carry, outputs, chunk, rounds)
+
+
+@partial(compiled, donate_first=True)
+def _play_chunk(carry: PyTree, kernel: Kernel, chunk: PyTree, stop: Any) -> tuple[PyTree, PyTree]:
+    return kernel(carry, chunk, stop)
+
+
+def copy(tree: PyTree) -> PyTree:
+    """The tree in buffers of its own, strongly typed."""
+    return jax.tree.map(lambda leaf: jnp.array(leaf, getattr(leaf, "dtype", None)), tree)
+
+
+def ahead(items: Iterable[Any]) -> Iterator[Any]:
+    """The same items, each fetched by a thread while the one before is in use."""
+    end = object()
+    fetch = in_this_context(partial(next, iter(items), end))
+    with ThreadPoolExecutor(1, "ofwjax-loader") as loader:
+        coming = loader.submit(fetch)
+        while (item := coming.result()) is not end:
+            coming = loader.submit(fetch)
+            yield item
+
+
+def grouped(batches: Iterable[PyTree], size: int | None = None) -> Iterator[PyTree]:
+    """Single rounds as chunks of `size`: by default a few megabytes' worth."""
+    group: list[PyTree] = []
+    try:
+        for batch in batches:
+            group.append(jax.tree.map(_stackable, batch))  # a reader may fill its buffer again
+            if size is None:
+                batch_bytes = sum(leaf.nbytes for leaf in jax.tree.leaves(group))
+                size = int(np.clip(_CHUNK_BYTES // max(batch_bytes, 1), 1, _CHUNK_ROUNDS))
+            if len(group) == size:
+                full, group = group, []
+                yield jax.tree.map(_stack, *full)
+    finally:
+        if group:  # also when the reader failed, so that the rounds before are not lost
+            yield jax.tree.map(_stack, *group)
+
+
+def _stackable(leaf: Any) -> Any:
+    return leaf if isinstance(leaf, jax.Array) else np.array(leaf)
+
+
+def _stack(*leaves: Any) -> Any:
+    if len(shapes := {leaf.shape for leaf in leaves}) > 1:
+        raise ValueError(f"Every batch must have the same shapes, got {sorted(shapes)}.")
+    return (jnp if is_key(leaves[0]) else np).stack(leaves)
+
+
+def _resized(chunks: Iterable[PyTree], size: int | None) -> Iterator[tuple[PyTree, int]]:
+    layout = None
+    for chunk in chunks:
+        length = count_rounds(chunk)
+        shapes = jax.tree.map(lambda leaf: list(leaf.shape[1:]), chunk)
+        layout = shapes if layout is None else layout
+        if shapes != layout:
+            raise ValueError(f"Every batch must have the same shapes, got {layout} then {shapes}.")
+        size = size or length
+        for start in range(0, length, size or 1):
+            yield jax.tree.map(partial(_window, start, size), chunk), min(size, length - start)
+
+
+def _window(start: int, size: int, leaf: Any) -> Any:
+    """`leaf[start : start + size]` on the device, its last round repeated to fill it."""
+    if isinstance(leaf, jax.Array) and len(leaf) == size:
+        return leaf
+    rounds = np.minimum(np.arange(start, start + size), len(leaf) - 1)
+    if is_key(leaf):
+        return leaf[rounds]
+    leaf = np.asarray(leaf)
+    return np.take(leaf, rounds, 0, aligned_empty((size, *leaf.shape[1:]), leaf.dtype), "clip")

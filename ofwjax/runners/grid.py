@@ -1,0 +1,175 @@
+"""A sweep's grid, and how each of its points becomes a problem to run."""
+
+import functools
+import inspect
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ofwjax._checks import check_floating
+from ofwjax._tree import PyTree, is_traced, pytree_class, static
+from ofwjax.estimators import Estimator, LossFn
+from ofwjax.metrics import Metrics
+from ofwjax.runners.rounds import Generated
+from ofwjax.runners.run import Result, as_array, make_game, play_horizon
+
+_RESERVED = ("seed", "params", "stream")
+
+
+@pytree_class
+class Grid:
+    """Named values along axes. `values[name]` has its axis's length as its leading size."""
+
+    values: dict[str, PyTree]
+    axes: tuple[tuple[str, ...], ...] = static()  # the names that vary together, axis by axis
+    shape: tuple[int, ...] = static()
+
+    @property
+    def size(self) -> int:
+        """The number of points."""
+        return math.prod(self.shape)
+
+    def point(self, index: Any) -> dict[str, PyTree]:
+        """The values at a flat index, in the order written."""
+        found = {}
+        for axis, names in enumerate(self.axes):
+            position = index // math.prod(self.shape[axis + 1 :]) % self.shape[axis]
+            for name in names:
+                found[name] = jax.tree.map(lambda x, i=position: x[i], self.values[name])
+        return found
+
+
+def make_grid(grid: Mapping[str | tuple[str, ...], Any]) -> Grid:
+    """Check and stack what the user wrote."""
+    if not isinstance(grid, Mapping) or not grid:
+        raise ValueError(f'grid must be a dict such as {{"step_size": [0.01, 0.1]}}, got {grid!r}.')
+    values, axes, shape = {}, [], []
+    for key, entries in grid.items():
+        names = (key,) if isinstance(key, str) else tuple(key)
+        if (
+            isinstance(entries, str | Mapping)
+            or np.isscalar(entries)
+            or getattr(entries, "ndim", 1) == 0
+        ):
+            raise TypeError(f"grid[{key!r}] must be a list or an array of values, got {entries!r}.")
+        entries = entries if hasattr(entries, "ndim") else list(entries)
+        if not len(entries):
+            raise ValueError(f"grid[{key!r}] is empty. Give it at least one value.")
+        if not isinstance(key, str) and any(
+            np.isscalar(e) or len(e) != len(names) for e in entries
+        ):
+            raise ValueError(f"Each entry of grid[{key!r}] must hold {len(names)} values.")
+        columns = [entries] if isinstance(key, str) else list(zip(*entries, strict=True))
+        for name, column in zip(names, columns, strict=True):
+            if name in values:
+                raise ValueError(f"The grid names {name!r} twice.")
+            values[name] = _stacked(name, column)
+        axes.append(names)
+        shape.append(len(entries))
+    return Grid(values, tuple(axes), tuple(shape))
+
+
+def _stacked(name: str, column: Any) -> PyTree:
+    def stack(*leaves: Any) -> Any:
+        on_device = is_traced(leaves) or any(isinstance(x, jax.Array) for x in leaves)
+        return jnp.stack(leaves) if on_device else np.stack(leaves)
+
+    try:
+        stacked = (
+            column if isinstance(column, jax.Array | np.ndarray) else jax.tree.map(stack, *column)
+        )
+        jax.tree.map(jax.typeof, stacked)
+    except (TypeError, ValueError) as error:
+        raise TypeError(
+            f"grid[{name!r}] must hold numbers, or pytrees of arrays with one structure and shape. "
+            "To compare methods or sizes, run one sweep for each."
+        ) from error
+    return stacked
+
+
+def _is_function(value: Any) -> bool:
+    return inspect.isroutine(value) or isinstance(value, functools.partial)
+
+
+def _wanted(function: Callable[..., Any], names: Any, skip: int = 0) -> list[str]:
+    """The grid's names that `function` takes, after its first `skip` arguments."""
+    parameters = list(inspect.signature(function).parameters.values())[skip:]
+    takes_any = not skip and any(p.kind is p.VAR_KEYWORD for p in parameters)
+    named = {parameter.name for parameter in parameters}
+    return [name for name in names if name in named or (takes_any and name not in _RESERVED)]
+
+
+def _bind(
+    function: Callable[..., Any], point: dict[str, PyTree], skip: int = 0
+) -> Callable[..., Any]:
+    return functools.partial(
+        function, **{name: point[name] for name in _wanted(function, point, skip)}
+    )
+
+
+@pytree_class
+class Family:
+    """The arguments of `run`, as functions of a grid's point."""
+
+    grid: Grid
+    make_opt: Callable[..., Any]
+    loss_fn: LossFn
+    params: PyTree
+    stream: PyTree
+    key: jax.Array | None
+    estimator: Estimator | None
+    metrics: Metrics | None
+
+    def __post_init__(self) -> None:
+        if not callable(self.make_opt):
+            raise TypeError(
+                "make_opt must be a function from the grid's values to an optimiser, such as "
+                "functools.partial(ofwjax.ofw, domain)."
+            )
+        names = self.grid.values
+        used = {*_RESERVED, *_wanted(self.make_opt, names), *_wanted(self.loss_fn, names, 2)}
+        if _is_function(self.params):
+            used.update(_wanted(self.params, names))
+        if isinstance(self.stream, Generated):
+            used.update(_wanted(self.stream.make_batch, names, 2))
+        if unused := [name for name in names if name not in used]:
+            raise TypeError(
+                f"Nothing takes the grid's {unused}. Name each as an argument of make_opt, of "
+                f"loss_fn, of a params function or of make_batch, or use one of {_RESERVED}."
+            )
+        random = self.estimator is not None or isinstance(self.stream, Generated)
+        takers = [self.make_opt, *([self.params] if _is_function(self.params) else [])]
+        if "seed" in names and not (
+            random
+            or _wanted(self.loss_fn, ["seed"], 2)
+            or any(_wanted(f, ["seed"]) for f in takers)
+        ):
+            raise ValueError(
+                "The grid has seeds, but nothing is random. Pass an estimator or a Generated "
+                "stream, or take `seed` as an argument."
+            )
+
+    def play(self, index: Any, stop: jax.Array | None = None) -> Result:
+        """Run the point at a flat index."""
+        point = jax.tree.map(jnp.asarray, self.grid).point(index)
+        params = point.get("params", self.params)
+        params = _bind(params, point)() if _is_function(params) else params
+        check_floating(params)
+        stream = point.get("stream", self.stream)
+        if isinstance(stream, Generated):
+            stream = Generated(_bind(stream.make_batch, point, 2), stream.rounds)
+        key = self.key
+        if "seed" in point:
+            key = (
+                jax.random.key(point["seed"])
+                if key is None
+                else jax.random.fold_in(key, point["seed"])
+            )
+        opt, loss_fn = _bind(self.make_opt, point)(), _bind(self.loss_fn, point, 2)
+        game = make_game(opt, loss_fn, stream, key, self.estimator, self.metrics)
+        params = jax.tree.map(as_array, params)
+        return play_horizon(game, params, game.opt.init(params), stream, stop=stop)

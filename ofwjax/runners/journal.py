@@ -1,0 +1,110 @@
+"""A stream's checkpoint, tied to its problem: the start, the settings and every batch so far."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from operator import itemgetter
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from ofwjax._tree import PyTree
+from ofwjax.runners.checkpoint import TRIAL_ROUNDS, Snapshot, Store, checksum
+from ofwjax.runners.chunks import Kernel, copy, scan_chunks
+from ofwjax.runners.run import count_rounds
+
+
+class Progress(NamedTuple):
+    """How far a stream has come."""
+
+    carry: PyTree
+    played: int
+    history: list[PyTree]  # each chunk's losses and metrics
+    unconverged: int
+
+
+def joined(history: list[PyTree]) -> PyTree:
+    """The chunks' losses and metrics, end to end."""
+    if not history:
+        return np.zeros(0, np.float32), {}
+    return jax.tree.map(lambda *parts: np.concatenate(parts), *history)
+
+
+class Journal:
+    """Saves a stream's progress, and resumes from it only for the same problem."""
+
+    def __init__(self, store: Store, kernel: Kernel, start: PyTree, chunk_size: int | None) -> None:
+        self.store, self.chunk_size = store, chunk_size
+        self._kernel, self._start = kernel, start
+        self._inputs = checksum((kernel, start[0]))
+        self._first: PyTree = None  # the first round, as a chunk
+        self._trial: PyTree = None
+        self._data: list[int] = []  # a checksum for each leaf of the batches
+
+    def resume(
+        self, fresh: Progress, open_at: Callable[[int], Iterator[PyTree]], seeks: bool, curves: bool
+    ) -> tuple[Progress, Iterator[PyTree]]:
+        """The saved progress, or else `fresh`, and the chunks still to play."""
+        snapshot = self.store.load()
+        played = snapshot.step if snapshot else 0
+        chunks = open_at(played if seeks else 0)
+        head = list(itertools.islice(chunks, 1))
+        chunks = itertools.chain(head, chunks)
+        if seeks and played and not head:
+            head = list(itertools.islice(open_at(0), 1))
+        if not head:
+            if snapshot:
+                raise snapshot.foreign("batches")
+            return fresh, chunks
+
+        self._first = copy(jax.tree.map(itemgetter(slice(1)), head[0]))
+        self._data = [0] * len(jax.tree.leaves(self._first))
+        self.chunk_size = self.chunk_size or count_rounds(head[0])
+        if snapshot and seeks:
+            self._first = snapshot.read("first", self._first)
+            self._data = list(map(int, snapshot.read("data", self._data)))
+        if snapshot:  # the same compiled code gives the same bits
+            self.chunk_size = int(snapshot.read("chunk_size", 0))
+        trial = jax.tree.map(itemgetter(np.zeros(TRIAL_ROUNDS, int)), self._first)
+        outputs = next(scan_chunks(self._kernel, self._start, [trial], self.chunk_size)).outputs
+        self._trial = jax.tree.map(lambda curve: np.asarray(curve)[:TRIAL_ROUNDS], outputs[0])
+        if not snapshot:
+            return fresh, chunks
+
+        snapshot.check_problem(self._inputs, self._trial[0])
+        history = [snapshot.read("curves", self._trial, leading_axes=1)] if curves else []
+        carry, unconverged = snapshot.read("carry", self._start), snapshot.read("unconverged", 0)
+        progress = Progress(carry, played, history, int(unconverged))
+        return progress, chunks if seeks else self._skip(chunks, snapshot)
+
+    def _skip(self, chunks: Iterator[PyTree], snapshot: Snapshot) -> Iterator[PyTree]:
+        remaining, rest = snapshot.step, []
+        while remaining and (chunk := next(chunks, None)) is not None:
+            rounds = min(remaining, count_rounds(chunk))
+            self.note(chunk, rounds)
+            rest, remaining = (
+                [jax.tree.map(itemgetter(slice(rounds, None)), chunk)],
+                remaining - rounds,
+            )
+        if remaining or list(snapshot.read("data", self._data)) != self._data:
+            raise snapshot.foreign("batches")
+        return itertools.chain(rest, chunks)
+
+    def note(self, chunk: PyTree, rounds: int) -> None:
+        """Add a chunk's first rounds to the checksums."""
+        leaves = jax.tree.leaves(chunk)
+        self._data = [checksum(x[:rounds], crc) for x, crc in zip(leaves, self._data, strict=True)]
+
+    def save(self, progress: Progress) -> None:
+        """Write a snapshot."""
+        snapshot = {
+            "inputs": self._inputs,
+            "probe": self._trial[0],
+            "first": self._first,
+            "data": self._data,
+            "chunk_size": self.chunk_size,
+            "carry": progress.carry,
+            "curves": joined(progress.history),
+            "unconverged": progress.unconverged,
+        }
+        self.store.save(progress.played, snapshot)

@@ -1,0 +1,122 @@
+"""How a sweep's points are laid over vector lanes, cores and devices."""
+
+import heapq
+import math
+import os
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from ofwjax._compile import compiled, inspected, is_data
+from ofwjax._one_kernel import walk
+from ofwjax._tree import size
+from ofwjax.runners.grid import Family
+from ofwjax.runners.host import to_host
+from ofwjax.runners.run import Result
+
+_CACHED_ENTRIES = 4000  # lanes x params that keep a round within a core's first-level cache
+_CHUNK_WORK = 2e8  # entries x rounds in one call: a fraction of a second, so that progress shows
+
+
+class Layout(NamedTuple):
+    """One call gives each device `chunk` points, which it plays `lanes` at a time in lockstep."""
+
+    lanes: int
+    chunk: int
+
+
+@inspected
+def trace_point(family: Family) -> Result:
+    """One point's horizon, traced but not compiled."""
+    return family.play(jnp.int32(0))
+
+
+def thread_count() -> int:
+    """How many chunks to play at once."""
+    if jax.default_backend() != "cpu" or jax.device_count() > 1:
+        return 1
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def choose_layout(family: Family, memory: float) -> Layout:
+    """The fastest layout that works within `memory` bytes on each device."""
+    trace = trace_point(family)
+    result, equations = trace.out_info, list(walk(trace.jaxpr.jaxpr))
+    arrays = [variable.aval for equation, _ in equations for variable in equation.outvars]
+    point_bytes = 3 * sum(map(_bytes, jax.tree.leaves(result)))
+    point_bytes += sum(heapq.nlargest(4, map(_bytes, arrays)))
+    share = -(-family.grid.size // (jax.device_count() * thread_count()))
+    most = int(np.clip(memory // (point_bytes * thread_count()), 1, share))
+    if jax.default_backend() != "cpu":
+        lanes = _even(share, most)
+        return Layout(lanes, lanes)
+
+    names = {equation.primitive.name for equation, looped in equations if looped}
+    entries = max(size(result.params), *map(size, jax.tree.leaves(result.state)), 1)
+    lanes = min(max(_CACHED_ENTRIES // entries, 1), 32)
+    if "while" in names:  # in lockstep, every point would wait for the slowest oracle
+        lanes = 1
+    elif "random_bits" in names and "seed" not in family.grid.values:
+        lanes = 32  # the lanes share one draw, which costs more than their rounds
+    lanes = _even(share, min(lanes, most))
+    groups = min(most // lanes, _CHUNK_WORK / (lanes * entries * max(result.losses.size, 1)))
+    return Layout(lanes, lanes * _even(-(-share // lanes), max(int(groups), 1)))
+
+
+def _even(total: int, limit: int) -> int:
+    """The size, at most `limit`, that splits `total` into the fewest parts with least padding."""
+    return -(-total // -(-total // limit))
+
+
+def _bytes(array: Any) -> int:
+    return math.prod(array.shape) * array.dtype.itemsize if hasattr(array, "dtype") else 0
+
+
+@compiled
+def play_points(family: Family, lanes: int, indices: jax.Array, stop: Any = None) -> Result:
+    """Play the points at these flat indices, `lanes` at a time."""
+    play = partial(family.play, stop=stop)
+    if lanes == 1:
+        return lax.map(play, indices)
+    padded = jnp.pad(indices, (0, -len(indices) % lanes), mode="edge")
+    results = lax.map(jax.vmap(play), padded.reshape(-1, lanes))
+    return jax.tree.map(lambda x: x.reshape(padded.size, *x.shape[2:])[: len(indices)], results)
+
+
+@compiled
+def _play_on_mesh(mesh: Mesh, family: Family, lanes: int, indices: jax.Array, stop: Any) -> Result:
+    """Give each device its share of the points, and every process all of the results."""
+    points = PartitionSpec("points")
+    play = partial(play_points, family, lanes, stop=stop)
+    results = jax.shard_map(play, mesh=mesh, in_specs=points, out_specs=points, check_vma=False)
+    return lax.with_sharding_constraint(results(indices), NamedSharding(mesh, PartitionSpec()))
+
+
+def chunk_player(family: Family, layout: Layout) -> Callable[[int, int | None], Result]:
+    """`play(first, rounds)`: one chunk of points on each device, brought to the host.
+
+    A chunk that passes the end of the grid repeats its last point.
+    """
+    horizon, last = len(trace_point(family).out_info.losses), family.grid.size - 1
+    play: Any = play_points
+    sharding = None
+    if jax.device_count() > 1:
+        mesh = Mesh(np.array(jax.devices()), ("points",))
+        play, sharding = partial(_play_on_mesh, mesh), NamedSharding(mesh, PartitionSpec())
+    # Copy the data to the devices once, not for each chunk.
+    family = jax.tree.map(
+        lambda leaf: jax.device_put(jnp.asarray(leaf), sharding) if is_data(leaf) else leaf, family
+    )
+
+    def play_chunk(first: int, rounds: int | None) -> Result:
+        indices = np.arange(first, first + layout.chunk * jax.device_count(), dtype=np.int32)
+        stop = np.int32(horizon if rounds is None else min(rounds, horizon)) if horizon else None
+        return to_host(play(family, layout.lanes, np.minimum(indices, last), stop))
+
+    return play_chunk

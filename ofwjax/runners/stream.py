@@ -1,0 +1,120 @@
+"""Streams that do not fit in memory, or never end."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator
+from operator import itemgetter
+from typing import TypeAlias
+
+import jax
+import numpy as np
+import optax
+from jax.tree_util import Partial
+
+from ofwjax._checks import check_count, check_floating
+from ofwjax._tree import PyTree
+from ofwjax.estimators import Estimator, LossFn
+from ofwjax.metrics import Metrics, track_gap
+from ofwjax.runners.checkpoint import Checkpoint, Store
+from ofwjax.runners.chunks import copy, grouped, scan_chunks
+from ofwjax.runners.journal import Journal, Progress, joined
+from ofwjax.runners.rounds import Game
+from ofwjax.runners.run import (
+    Result,
+    as_array,
+    count_rounds,
+    make_game,
+    play_horizon,
+    report,
+    rounds_played,
+)
+
+Source: TypeAlias = Iterable[PyTree] | Callable[[int], Iterable[PyTree]]
+
+
+def run_stream(
+    opt: optax.GradientTransformation,
+    loss_fn: LossFn,
+    params: PyTree,
+    batches: Source,
+    *,
+    chunked: bool = False,
+    chunk_size: int | None = None,
+    state: PyTree = None,
+    key: jax.Array | None = None,
+    estimator: Estimator | None = None,
+    metrics: Metrics | None = None,
+    curves: bool = True,
+    on_chunk: Callable[[Result], bool | None] | None = None,
+    checkpoint: Checkpoint | str | os.PathLike[str] | None = None,
+) -> Result:
+    """`run` over any Python iterable, compiled once, a chunk of rounds at a time.
+
+    Args:
+        opt, loss_fn, params, state, key, estimator, metrics: As in `run`.
+        batches: Yields each round's batch. On resuming from a checkpoint, the rounds already
+            played are read again, checked and skipped. For a source that can seek, or cannot be
+            read twice, pass a function from the first round wanted to such an iterable.
+        chunked: Each item holds several rounds, on a leading axis. Use this when a round takes
+            less time than Python does to hand over a batch.
+        chunk_size: The rounds in one compiled call. By default the first chunk's length, or a few
+            megabytes of single batches.
+        curves: If False, keep no losses or metrics, so that memory is constant for ever.
+        on_chunk: Called with each chunk's result. Returning True ends the stream.
+        checkpoint: A folder in which to save progress, and from which to resume bit for bit.
+
+    >>> import jax.numpy as jnp
+    >>> from ofwjax import ofw, sets
+    >>> targets = (np.array([0.5, 0.0]) for _ in range(100))
+    >>> loss_fn = lambda x, target: jnp.sum((x - target) ** 2)
+    >>> run_stream(ofw(sets.L1Ball(), 0.1), loss_fn, jnp.zeros(2), targets).losses.shape
+    (100,)
+    """
+    game = make_game(opt, loss_fn, None, key, estimator, metrics)
+    check_floating(params)
+    if chunk_size is not None:
+        check_count("chunk_size", chunk_size)
+    params = jax.tree.map(as_array, params)
+    state = opt.init(params) if state is None else state
+    start = params, track_gap(state) if metrics else state, rounds_played(state)
+    kernel = Partial(_play_chunk, game)
+
+    def open_at(first_round: int) -> Iterator[PyTree]:
+        items = batches(first_round) if callable(batches) else batches
+        return filter(count_rounds, items) if chunked else grouped(items, chunk_size)
+
+    progress = Progress(start, 0, [], 0)
+    if checkpoint is None:
+        journal, chunks = None, open_at(0)
+    else:
+        journal = Journal(Store(checkpoint), kernel, start, chunk_size)
+        progress, chunks = journal.resume(progress, open_at, seeks=callable(batches), curves=curves)
+        chunk_size = journal.chunk_size
+
+    carry, played, history, unconverged = progress
+    for carry, outputs, chunk, rounds in scan_chunks(kernel, progress.carry, chunks, chunk_size):
+        curve, first_bad_round, missed = jax.device_get(outputs)
+        if first_bad_round >= 0:
+            report(played + first_bad_round, 0)
+        losses, records = jax.tree.map(itemgetter(slice(rounds)), curve)
+        history += [(losses, records)] if curves else []
+        played, unconverged = played + rounds, unconverged + int(missed)
+        if journal:
+            journal.note(chunk, rounds)
+            if journal.store.due():
+                journal.save(Progress(carry, played, history, unconverged))
+        if on_chunk and on_chunk(
+            Result(*copy(carry[:2]), losses, first_bad_round, missed, records)
+        ):
+            break
+    if journal and played:
+        journal.save(Progress(carry, played, history, unconverged))
+    report(-1, unconverged)
+    losses, records = joined(history)
+    return jax.device_put(Result(*carry[:2], losses, np.int32(-1), np.int32(unconverged), records))
+
+
+def _play_chunk(game: Game, carry: PyTree, chunk: PyTree, stop: jax.Array) -> tuple[PyTree, PyTree]:
+    params, state, first_round = carry
+    result = play_horizon(game, params, state, chunk, first_round, stop)
+    outputs = (result.losses, result.metrics), result.first_bad_round, result.unconverged
+    return (result.params, result.state, first_round + stop), outputs

@@ -1,0 +1,173 @@
+"""A grid of horizons, compiled once and spread over every core, device and process."""
+
+import importlib.util
+import os
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from ofwjax._checks import check_range
+from ofwjax._compile import at_top_level, in_this_context
+from ofwjax._tree import PyTree
+from ofwjax.estimators import Estimator, LossFn
+from ofwjax.metrics import Metrics
+from ofwjax.runners.checkpoint import TRIAL_ROUNDS, Checkpoint, Store, checksum
+from ofwjax.runners.grid import Family, make_grid
+from ofwjax.runners.host import aligned_empty, from_host
+from ofwjax.runners.layout import (
+    Layout,
+    choose_layout,
+    chunk_player,
+    play_points,
+    thread_count,
+    trace_point,
+)
+from ofwjax.runners.run import Result, report
+from ofwjax.runners.sweep_result import SweepResult
+
+
+class _Keep(NamedTuple):
+    curves: bool
+    iterates: bool
+
+
+def sweep(
+    make_opt: Callable[..., optax.GradientTransformation],
+    loss_fn: LossFn,
+    params: PyTree,
+    stream: PyTree,
+    grid: Mapping[str | tuple[str, ...], Any],
+    *,
+    key: jax.Array | None = None,
+    estimator: Estimator | None = None,
+    metrics: Metrics | None = None,
+    curves: bool = True,
+    iterates: bool = True,
+    memory: float = 1e9,
+    progress: bool | None = None,
+    checkpoint: Checkpoint | str | os.PathLike[str] | None = None,
+) -> SweepResult:
+    """`run` at every point of a grid, in one compilation.
+
+    A point that fails is flagged in the result, and does not affect the others.
+
+    Args:
+        make_opt: Builds the optimiser from a point's values, given as keywords.
+        loss_fn, params, stream, key, estimator, metrics: As in `run`. `params` may also be a
+            function of a point's values.
+        grid: Each key is an axis of the result, in the order written. A tuple of names, with a
+            list of tuples, varies them together. A value goes to whichever of `make_opt`,
+            `loss_fn`, a `params` function and a `Generated` stream's `make_batch` names it.
+            "params" and "stream" replace those arguments, and "seed" sets the key.
+        curves: If False, keep each point's summaries but not its curves.
+        iterates: If False, drop the final params and states.
+        memory: The bytes to work in, on each device. The result that is kept comes on top.
+        progress: Show a bar. By default one appears for long work, if tqdm is installed.
+        checkpoint: A folder in which to save finished points, and from which to resume.
+
+    >>> from ofwjax import ofw, sets
+    >>> loss_fn = lambda x, target: jnp.sum((x - target) ** 2)
+    >>> make_opt = lambda step_size: ofw(sets.L1Ball(), step_size)
+    >>> grid = {"step_size": [0.001, 0.05, 0.9]}
+    >>> sweep(make_opt, loss_fn, jnp.zeros(2), jnp.full((200, 2), 0.4), grid).best()
+    {'step_size': 0.05}
+    """
+    check_range("memory", memory, open_low=True, remedy="It is a number of bytes.")
+    family = Family(make_grid(grid), make_opt, loss_fn, params, stream, key, estimator, metrics)
+    keep = _Keep(curves, iterates)
+    if at_top_level():
+        flat = _play_on_host(family, keep, memory, progress, checkpoint)
+        report(-1, flat["unconverged"].sum())
+    elif checkpoint is not None:
+        raise ValueError("A sweep inside jit, vmap or grad cannot use a checkpoint.")
+    else:
+        lanes = choose_layout(family, memory).lanes
+        flat = _summarise(play_points(family, lanes, jnp.arange(family.grid.size)), keep)
+    shaped = jax.tree.map(lambda x: x.reshape(family.grid.shape + x.shape[1:]), flat)
+    if at_top_level():
+        shaped = jax.device_put(shaped)
+        like = trace_point(family).out_info.state
+        shaped["state"] = jax.tree.map(from_host, shaped["state"], like) if iterates else None
+    return SweepResult(**shaped, grid=family.grid)
+
+
+def _summarise(results: Result, keep: _Keep) -> dict[str, PyTree]:
+    """The fields of a `SweepResult`, for points along one axis."""
+    losses, metrics = results.losses, results.metrics
+    return {
+        "params": results.params if keep.iterates else None,
+        "state": results.state if keep.iterates else None,
+        "losses": losses if keep.curves else None,
+        "total_loss": losses.sum(1, dtype=jnp.promote_types(losses.dtype, jnp.float32)),
+        "final_loss": losses[:, -1:].sum(1),
+        "first_bad_round": results.first_bad_round,
+        "unconverged": results.unconverged,
+        "metrics": metrics if keep.curves else jax.tree.map(lambda x: x.mean(1), metrics),
+    }
+
+
+def _play_on_host(
+    family: Family, keep: _Keep, memory: float, progress: bool | None, checkpoint: Any
+) -> dict[str, PyTree]:
+    """Play chunk after chunk, and gather what is kept in the host's memory."""
+    size, done = family.grid.size, 0
+    layout = choose_layout(family, memory)
+    store = None if checkpoint is None else Store(checkpoint)
+    snapshot = store.load() if store else None
+    if snapshot:  # the same compiled code gives the same bits
+        layout = Layout(*map(int, snapshot.read("layout", list(layout))))
+    play = chunk_player(family, layout)
+
+    # A few rounds compile the code before any thread needs it, and show the result's form.
+    trial = play(0, TRIAL_ROUNDS)
+    gathered = jax.tree.map(
+        lambda x: aligned_empty((size, *x.shape[1:]), x.dtype), _summarise(trial, keep)
+    )
+
+    def so_far() -> PyTree:
+        return jax.tree.map(lambda whole: whole[:done], gathered)
+
+    def gather(first: int, points: PyTree) -> int:
+        last = min(first + len(points["total_loss"]), size)
+        for whole, part in zip(jax.tree.leaves(gathered), jax.tree.leaves(points), strict=True):
+            whole[first:last] = part[: last - first]
+        return last
+
+    if store:
+        inputs, probe = checksum((family, family.grid.shape)), trial.losses[0, :TRIAL_ROUNDS]
+        identity = {"inputs": inputs, "probe": probe, "layout": list(layout)}
+    if snapshot:
+        snapshot.check_problem(inputs, probe)
+        done = snapshot.step
+        gather(0, snapshot.read("points", so_far()))
+
+    def play_and_gather(first: int) -> int:
+        return gather(first, _summarise(play(first, None), keep))
+
+    firsts = range(done, size, layout.chunk * jax.device_count())
+    # XLA runs a small loop on one core, so each core of a CPU takes chunks of its own.
+    pool = ThreadPoolExecutor(thread_count(), "ofwjax-sweep")
+    try:
+        with _progress_bar(progress, size, done) as bar:
+            for done in pool.map(in_this_context(play_and_gather), firsts):
+                if bar is not None:
+                    bar.update(done - bar.n)
+                if store and (done == size or store.due()):
+                    store.save(done, identity | {"points": so_far()})
+    finally:
+        pool.shutdown(cancel_futures=True)
+    return gathered
+
+
+def _progress_bar(progress: bool | None, total: int, done: int) -> AbstractContextManager[Any]:
+    wanted = importlib.util.find_spec("tqdm") is not None if progress is None else progress
+    if not wanted or jax.process_index():
+        return nullcontext()
+    from tqdm.auto import tqdm
+
+    return tqdm(total=total, initial=done, unit="point", delay=0 if progress else 2)
