@@ -1,0 +1,117 @@
+"""Online Frank-Wolfe with the short step (Wan, Zhang and Song, COLT 2023)."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import lax
+
+from ofwjax._checks import check_count, check_range
+from ofwjax._tree import PyTree, Scalar, cast_like, pytree_class, real_like, static, widen
+from ofwjax.linalg.products import inner
+from ofwjax.linalg.reductions import max_magnitude, safe_scale
+from ofwjax.methods.kernel import FrankWolfeState, advance, aim, init_state, transformation
+from ofwjax.sets import Set, as_set
+
+_MAX_TRIALS = 24
+_LEVEL = 1e-3  # a slope below this share of the gap counts as level
+
+
+def ofw_line_search(
+    domain: Any, smoothness: Scalar | None = None, *, steps: int = 1
+) -> optax.GradientTransformationExtraArgs:
+    """Online Frank-Wolfe with the short step."""
+    if smoothness is not None:
+        check_range("smoothness", smoothness, open_low=True, remedy="Omit it to have it estimated.")
+    return transformation(LineSearch(as_set(domain), smoothness, check_count("steps", steps)))
+
+
+def gradient_fn(value_fn: Any, params: PyTree) -> Callable[[PyTree], PyTree]:
+    if value_fn is None:
+        raise TypeError("This method needs value_fn.")
+    return lambda x: widen(jax.tree.map(jnp.conj, jax.grad(value_fn)(cast_like(x, params))))
+
+
+def along(point: PyTree, way: PyTree, step_size: jax.Array) -> PyTree:
+    """`point + step_size * way`."""
+    return jax.tree.map(lambda x, w: x + real_like(step_size, w) * w, point, way)
+
+
+def short_step(gap: jax.Array, curvature: jax.Array) -> jax.Array:
+    """The s in [0, 1] that minimises `-gap s + curvature s^2 / 2`. It is 0 when both are."""
+    inside = (gap > 0) & (gap < curvature)
+    return jnp.where(inside, gap / jnp.where(inside, curvature, 1), (gap > 0).astype(gap.dtype))
+
+
+def backtrack(slope_at: Callable[[jax.Array], jax.Array], gap: jax.Array) -> jax.Array:
+    """A step at whose end the loss is not yet rising, or 0 if none is found."""
+    gap = lax.stop_gradient(gap)
+
+    def attempt(trial: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        step_size, _, trials = trial
+        slope = lax.stop_gradient(slope_at(step_size)).astype(gap.dtype)
+        found = slope <= _LEVEL * gap
+        shrink = jnp.where(jnp.isfinite(slope), jnp.clip(gap / (gap + slope), 1 / 16, 0.9), 0.5)
+        return jnp.where(found, step_size, shrink * step_size), found, trials + 1
+
+    step_size, found, _ = lax.while_loop(
+        lambda trial: (gap > 0) & ~trial[1] & (trial[2] < _MAX_TRIALS),
+        attempt,
+        (jnp.ones_like(gap), jnp.bool_(False), jnp.int32(0)),
+    )
+    return jnp.where(found, step_size, 0)
+
+
+@pytree_class
+class LineSearch:
+    """`steps` Frank-Wolfe steps on the round's loss, each as long as its curvature allows."""
+
+    domain: Set
+    smoothness: Scalar | None
+    steps: int = static()
+
+    def init(self, params: PyTree) -> FrankWolfeState:
+        return init_state(self.domain, params)
+
+    def update(
+        self,
+        gradient: PyTree,
+        state: FrankWolfeState,
+        params: PyTree,
+        value_fn: Any = None,
+        **extra: Any,
+    ) -> tuple[PyTree, FrankWolfeState]:
+        one_gradient = self.smoothness is not None and self.steps == 1
+        gradient_at: Any = None if one_gradient else gradient_fn(value_fn, params)
+        start = widen(params)
+
+        def step_again(
+            _: int, carry: tuple[PyTree, FrankWolfeState]
+        ) -> tuple[PyTree, FrankWolfeState]:
+            move, before = carry
+            point = jax.tree.map(jnp.add, start, move)
+            gradient = gradient_at(point)
+            way, after = aim(self.domain, gradient, point, before)
+            step_size = self._step_size(gradient, way, point, gradient_at)
+            return along(move, way, step_size), after._replace(gap=before.gap)
+
+        way, state = aim(self.domain, gradient, params, state)
+        step_size = self._step_size(gradient, way, start, gradient_at)
+        if self.steps == 1:
+            return advance(way, step_size, params, state)
+        move = jax.tree.map(lambda w: real_like(step_size, w) * w, way)
+        move, state = lax.fori_loop(1, self.steps, step_again, (move, state))
+        return advance(move, jnp.ones_like(step_size), params, state)
+
+    def _step_size(
+        self, gradient: PyTree, way: PyTree, point: PyTree, gradient_at: Callable[[PyTree], PyTree]
+    ) -> jax.Array:
+        gap = -inner(gradient, way)
+        if self.smoothness is None:
+            return backtrack(lambda s: inner(gradient_at(along(point, way, s)), way), gap)
+        smoothness = real_like(self.smoothness, gap)
+        # Multiplying by the smoothness first keeps |way|^2 from overflowing on a huge domain.
+        curvature = inner(jax.tree.map(lambda w: real_like(smoothness, w) * w, way), way)
+        return jnp.where(smoothness > 0, short_step(gap, curvature), jnp.nan)
