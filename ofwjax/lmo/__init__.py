@@ -4,6 +4,8 @@ Every oracle is a pure function that ignores the direction's scale, breaks ties 
 index, returns a feasible point for a zero direction, and returns NaN for a non-finite one.
 """
 
+from ofwjax.lmo.graphs import birkhoff, dag_paths
+from ofwjax.lmo.host import polytope
 from ofwjax.lmo.matrices import (
     nuclear_ball,
     nuclear_factors,
@@ -11,6 +13,8 @@ from ofwjax.lmo.matrices import (
     spectraplex_factors,
     unit_spectraplex,
 )
+from ofwjax.lmo.operator_norms import column_norm_ball, fantope, row_norm_ball, spectral_ball
+from ofwjax.lmo.shapes import convex_hull, ellipsoid
 from ofwjax.lmo.sparse import (
     group_l1_ball,
     k_norm_ball,
@@ -30,8 +34,14 @@ from ofwjax.lmo.vectors import (
 )
 
 __all__ = [
+    "birkhoff",
     "box",
     "capped_simplex",
+    "column_norm_ball",
+    "convex_hull",
+    "dag_paths",
+    "ellipsoid",
+    "fantope",
     "group_l1_ball",
     "k_norm_ball",
     "k_sparse",
@@ -42,7 +52,10 @@ __all__ = [
     "nuclear_ball",
     "nuclear_factors",
     "ordered_weight_ball",
+    "polytope",
+    "row_norm_ball",
     "simplex",
+    "spectral_ball",
     "spectraplex",
     "spectraplex_factors",
     "unit_simplex",

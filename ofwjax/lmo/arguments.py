@@ -53,6 +53,23 @@ def check_exponent(p: float) -> float:
     return float(p)
 
 
+def check_finite(name: str, tree: PyTree, *, complex_allowed: bool = False) -> None:
+    """Raise unless every known entry of the tree is a finite number."""
+    for leaf in jax.tree.leaves(tree):
+        if not is_traced(leaf):
+            values = np.abs(leaf) if complex_allowed and np.iscomplexobj(leaf) else leaf
+            check_range(name, values, -math.inf, open_low=True, remedy="Make it finite.")
+
+
+def check_vertex(vertex: PyTree, like: PyTree) -> None:
+    """Raise unless an oracle's answer is shaped like its direction, lest it broadcast."""
+    if jax.tree.structure(vertex) != jax.tree.structure(like) or shapes(vertex) != shapes(like):
+        raise ValueError(
+            f"The oracle must return a vertex with its direction's structure and shapes, "
+            f"{shapes(like)}; got {shapes(vertex)}."
+        )
+
+
 def is_leaf(node: Any) -> bool:
     """Whether a node of a pytree is an array or a number, rather than a container."""
     return jax.tree_util.all_leaves([node])

@@ -75,9 +75,7 @@ def spectraplex_factors(
     else:
         negated = -hermitian_part(as_square(direction))
         magnitude = max_magnitude(negated)
-        if (
-            not slack
-        ):  # a multiple of the identity changes no vertex, and would use up the tolerance
+        if not slack:  # a shift of the spectrum moves no vertex, and would use up the tolerance
             size = len(negated)
             negated -= jnp.sum(negated.diagonal() / size) * jnp.eye(size, dtype=negated.dtype)
     value, vector, converged = top_eigenpair(negated, **options)

@@ -22,7 +22,7 @@ def weighted_l1_ball(direction: PyTree, weights: PyTree, radius: Scalar = 1.0) -
 
 
 def entry_weights(weights: PyTree, like: PyTree) -> jax.Array:
-    """One weight for each entry of `like`, as a vector. A traced one that is not positive is NaN."""
+    """One weight for each entry of `like`, as a vector. A bad traced one becomes NaN."""
     check_weights(weights)
     w = ravel(spread(weights, widen(like), "weights"))[0].real
     return jnp.where(w > 0, w, jnp.nan)
@@ -51,7 +51,7 @@ def group_l1_ball(direction: PyTree, groups: PyTree, radius: Scalar = 1.0) -> Py
 
 
 def group_squares(vector: jax.Array, groups: PyTree, like: PyTree) -> tuple[jax.Array, jax.Array]:
-    """Each entry's label, and each group's squared length: NaN if a traced label is out of range."""
+    """Each entry's label, and each group's squared length: NaN if a traced label is bad."""
     check_groups(groups, vector.size - 1)
     spread_out = jax.tree.leaves(spread(groups, widen(like), "groups", jnp.int32))
     labels = jnp.concatenate([leaf.ravel() for leaf in spread_out])

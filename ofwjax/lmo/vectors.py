@@ -7,11 +7,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ofwjax._checks import check_range, check_real
+from ofwjax._checks import check_real
 from ofwjax._tree import PyTree, Scalar, cast_like, is_traced, ravel, widen
 from ofwjax.linalg.reductions import argmax_magnitude, argmin, max_magnitude, safe_scale, unit
 from ofwjax.linalg.selection import largest
-from ofwjax.lmo.arguments import check_exponent, is_leaf, nan_unless_finite, one_number, spread
+from ofwjax.lmo.arguments import (
+    check_exponent,
+    check_finite,
+    is_leaf,
+    nan_unless_finite,
+    one_number,
+    spread,
+)
 
 
 def one_hot(like: jax.Array, index: jax.Array, value: jax.Array) -> jax.Array:
@@ -169,8 +176,7 @@ def check_bounds(lower: PyTree, upper: PyTree, like: PyTree = None) -> None:
     """Raise unless the bounds are finite and in order, as far as their values are known."""
     if is_traced((lower, upper)):
         return
-    for bound in jax.tree.leaves((lower, upper)):
-        check_range("A box's bound", bound, -math.inf, open_low=True, remedy="Make it finite.")
+    check_finite("A box's bound", (lower, upper))
     if is_leaf(lower) and np.ndim(lower) == 0 and not is_leaf(upper):
         jax.tree.map(lambda high: check_bounds(lower, high), upper)
     elif is_leaf(upper) and np.ndim(upper) == 0 and not is_leaf(lower):

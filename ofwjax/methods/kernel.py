@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import lax
 from jax.tree_util import Partial
@@ -13,6 +14,7 @@ from ofwjax._checks import check_floating
 from ofwjax._compile import compiled
 from ofwjax._tree import PyTree, cast_like, is_traced, pytree_class, real_like, static, widen
 from ofwjax.linalg.products import inner
+from ofwjax.lmo.arguments import check_vertex
 from ofwjax.methods import rounding
 from ofwjax.methods.directions import DirectionRule
 from ofwjax.methods.rates import Rate, rate_at
@@ -50,7 +52,11 @@ def aim(
 
     The way is zero where the direction is zero, and NaN where the direction is not finite.
     """
+    if not jax.tree.leaves(params):  # a mask left this optimiser nothing
+        return params, state
     vertex, oracle_state, info = domain.oracle(direction, state.oracle_state)
+    vertex = dense(vertex)
+    check_vertex(vertex, params)
     point = widen(params)
     if state.remainder is not None:
         point = jax.tree.map(jnp.add, point, state.remainder)
@@ -58,10 +64,10 @@ def aim(
     def way_in_factor(magnitude: jax.Array, vertex: PyTree, point: PyTree) -> PyTree:
         pull = jnp.where(jnp.isfinite(magnitude), magnitude > 0, jnp.nan)
         return jax.tree.map(
-            lambda v, x: real_like(pull, x) * (v.astype(x.dtype) - x), vertex, point
+            lambda v, x: real_like(pull, x) * (jnp.asarray(v, x.dtype) - x), vertex, point
         )
 
-    way = jax.tree.map(way_in_factor, info.magnitude, dense(vertex), point)
+    way = jax.tree.map(way_in_factor, info.magnitude, vertex, point)
     finite = map(jnp.isfinite, jax.tree.leaves(info.magnitude))
     return way, state._replace(
         oracle_state=oracle_state,
@@ -125,8 +131,8 @@ def frank_wolfe(
     domain: Any, direction: DirectionRule, step_size: Rate
 ) -> optax.GradientTransformationExtraArgs:
     """The Frank-Wolfe method that follows a direction rule with a given step size."""
-    fine_steps = isinstance(step_size, float) and 0 < step_size < rounding.FINE_STEP
-    return transformation(FrankWolfe(as_set(domain), direction, step_size, fine_steps))
+    fine_steps = isinstance(step_size, float | np.floating) and 0 < step_size < rounding.FINE_STEP
+    return transformation(FrankWolfe(as_set(domain), direction, step_size, bool(fine_steps)))
 
 
 class Method(Protocol):

@@ -16,7 +16,9 @@ FINE_STEP = 5e-4
 
 def init_remainder(params: PyTree, fine_steps: bool) -> PyTree | None:
     """Zeros if these params need a remainder, else None: it costs a pass over them each round."""
-    bits = min((jnp.finfo(leaf.dtype).bits for leaf in jax.tree.leaves(params)), default=64)
+    if not jax.tree.leaves(params):  # tells `optax.tree.map_params` that this is like the params
+        return params
+    bits = min(jnp.finfo(jnp.result_type(leaf)).bits for leaf in jax.tree.leaves(params))
     needed = bits < 32 or (bits == 32 and fine_steps)
     return jax.tree.map(jnp.zeros_like, widen(params)) if needed else None
 

@@ -1,8 +1,13 @@
 """Convex sets, as immutable pytrees that bind an oracle to its radius or bounds."""
 
 from ofwjax.sets.base import OracleInfo, Set
-from ofwjax.sets.combinators import Custom, Product, as_set
+from ofwjax.sets.combinators import Affine, EachLeaf, Product, as_set
+from ofwjax.sets.custom import Custom
+from ofwjax.sets.graphs import Birkhoff, DagPaths
 from ofwjax.sets.matrices import NuclearBall, Spectraplex, UnitSpectraplex
+from ofwjax.sets.operator_norms import ColumnNormBall, Fantope, RowNormBall, SpectralBall
+from ofwjax.sets.polytope import Polytope
+from ofwjax.sets.shapes import ConvexHull, Ellipsoid
 from ofwjax.sets.sparse import GroupL1Ball, KNormBall, KSparse, OrderedWeightBall, WeightedL1Ball
 from ofwjax.sets.vectors import (
     Box,
@@ -16,9 +21,17 @@ from ofwjax.sets.vectors import (
 )
 
 __all__ = [
+    "Affine",
+    "Birkhoff",
     "Box",
     "CappedSimplex",
+    "ColumnNormBall",
+    "ConvexHull",
     "Custom",
+    "DagPaths",
+    "EachLeaf",
+    "Ellipsoid",
+    "Fantope",
     "GroupL1Ball",
     "KNormBall",
     "KSparse",
@@ -29,9 +42,12 @@ __all__ = [
     "NuclearBall",
     "OracleInfo",
     "OrderedWeightBall",
+    "Polytope",
     "Product",
+    "RowNormBall",
     "Set",
     "Simplex",
+    "SpectralBall",
     "Spectraplex",
     "UnitSimplex",
     "UnitSpectraplex",

@@ -1,6 +1,7 @@
 """What a domain offers to the methods."""
 
 import abc
+import math
 from typing import NamedTuple
 
 import jax
@@ -8,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from ofwjax._checks import check_range
-from ofwjax._tree import PyTree, Scalar, cast_like, inexact, widen, working_dtype
+from ofwjax._tree import PyTree, Scalar, cast_like, inexact, size, widen, working_dtype
 from ofwjax.linalg.reductions import max_magnitude
-from ofwjax.lmo.arguments import one_number, shapes
+from ofwjax.lmo.arguments import one_number
 
 
 class OracleInfo(NamedTuple):
@@ -57,7 +58,10 @@ class Set(abc.ABC):
 
     def _extent(self, x: PyTree) -> jax.Array:
         """The size against which a violation counts as small."""
-        return max_magnitude(x)
+        try:  # a point near the origin is no measure of the set
+            return jnp.maximum(max_magnitude(x), self.diameter(x) / math.sqrt(size(x)))
+        except NotImplementedError:
+            return max_magnitude((x, self.start(x)))
 
     def init_oracle(self, params: PyTree) -> PyTree:
         """The first `oracle_state`."""
@@ -131,15 +135,6 @@ def epsilon(x: PyTree) -> float:
 def slack(x: PyTree) -> float:
     """The relative violation that rounding can explain, in a start or after a long run."""
     return max(2e-3, 4 * epsilon(x))
-
-
-def check_vertex(vertex: PyTree, like: PyTree) -> None:
-    """Raise unless an oracle's answer is shaped like its direction; broadcasting would hide that."""
-    if jax.tree.structure(vertex) != jax.tree.structure(like) or shapes(vertex) != shapes(like):
-        raise ValueError(
-            f"The oracle must return a vertex with its direction's structure and shapes, "
-            f"{shapes(like)}; got {shapes(vertex)}."
-        )
 
 
 def dense(vertex: PyTree) -> PyTree:

@@ -1,14 +1,21 @@
-"""Sets made from other sets, or from the user's own functions."""
+"""Sets made from other sets."""
 
+import abc
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
-from ofwjax._tree import PyTree, pytree_class
-from ofwjax.sets.base import OracleInfo, Set
+from ofwjax._checks import check_range
+from ofwjax._tree import PyTree, Scalar, cast_like, pytree_class, ravel, widen
+from ofwjax.linalg.reductions import norm
+from ofwjax.lmo.arguments import check_finite, one_number, shapes, spread
+from ofwjax.sets.base import OracleInfo, Set, dense, epsilon
+from ofwjax.sets.custom import Custom
 
 
 def _is_set(node: Any) -> bool:
@@ -19,78 +26,189 @@ def as_set(domain: Any) -> Set:
     """A `Set` from a set, from any object with an `lmo` method, or from a pytree of those."""
     if isinstance(domain, Set):
         return domain
-    if _is_set(domain):
+    if _is_set(domain) and not isinstance(domain, type):
         return Custom(
             domain.lmo, getattr(domain, "violation", None), getattr(domain, "diameter", None)
-        )
-    factors = jax.tree.leaves(domain, is_leaf=_is_set)
-    if not factors or not all(map(_is_set, factors)):
-        raise TypeError(
-            f"domain must be a set, such as sets.L1Ball(1.0), or a pytree of sets; got {domain!r}. "
-            "Wrap an oracle of your own in sets.Custom."
         )
     return Product(domain)
 
 
-@pytree_class
-class Custom(Set):
-    """The set of a user's oracle, `lmo_fn(direction) -> vertex`, written in JAX."""
+class Factored(Set):
+    """A product of sets. Parts of the params with no arrays, as under a mask, are passed over."""
 
-    lmo_fn: Callable[[PyTree], PyTree]
-    violation_fn: Callable[[PyTree], jax.Array] | None = None
-    diameter_fn: Callable[[PyTree], jax.Array] | None = None
+    @abc.abstractmethod
+    def factors_for(self, x: PyTree) -> PyTree:
+        """The pytree of sets that is a prefix of `x`."""
+
+    def each(self, function: Callable[..., Any], x: PyTree, *others: PyTree) -> PyTree:
+        """`function(factor, its part of x, ...)` in place of each factor."""
+        factors, structure = jax.tree.flatten(
+            self.factors_for(x), is_leaf=lambda node: node is None or _is_set(node)
+        )
+        try:
+            parts = [structure.flatten_up_to(tree) for tree in (x, *others)]  # type: ignore[attr-defined]
+        except (TypeError, ValueError) as error:
+            raise ValueError(
+                f"A pytree of sets must be a prefix of the params; got {structure} for params of "
+                f"shapes {shapes(x)}."
+            ) from error
+
+        def apply(factor: Set | None, part: PyTree, *rest: PyTree) -> PyTree:
+            if not jax.tree.leaves(part):
+                return part
+            if factor is None:
+                raise ValueError(
+                    f"The params of shapes {shapes(part)} have no set. Give them one, or train "
+                    "them with another optimiser through ofwjax.layers.constrain."
+                )
+            return function(factor, part, *rest)
+
+        return jax.tree.unflatten(structure, map(apply, factors, *parts))
+
+    def _fold(self, combine: Callable[..., Any], method: str, x: PyTree, empty: Any) -> jax.Array:
+        values = self.each(lambda factor, part: getattr(factor, method)(part), x)
+        return jnp.asarray(functools.reduce(combine, jax.tree.leaves(values) or [empty]))
 
     def lmo(self, direction: PyTree) -> PyTree:
-        return self.lmo_fn(direction)
+        return self.each(lambda factor, part: factor.lmo(part), direction)
 
     def violation(self, x: PyTree) -> jax.Array:
-        return (self.violation_fn or super().violation)(x)
+        return self._fold(jnp.maximum, "violation", x, 0.0)
 
     def diameter(self, x: PyTree) -> jax.Array:
-        return (self.diameter_fn or super().diameter)(x)
+        return self._fold(jnp.hypot, "diameter", x, 0.0)
+
+    def start(self, like: PyTree) -> PyTree:
+        return self.each(lambda factor, part: factor.start(part), like)
+
+    def admits(self, x: PyTree) -> jax.Array:
+        return self._fold(jnp.logical_and, "admits", x, True)
+
+    def init_oracle(self, params: PyTree) -> PyTree:
+        if not jax.tree.leaves(params):
+            # `optax.tree.map_params` probes with a placeholder. A leaf stands for any real state.
+            return jnp.zeros((), jnp.int32)
+        return self.each(lambda factor, part: factor.init_oracle(part), params)
+
+    def oracle(self, direction: PyTree, oracle_state: PyTree) -> tuple[PyTree, PyTree, OracleInfo]:
+        answers = self.each(
+            lambda factor, *parts: _Answer(*factor.oracle(*parts)), direction, oracle_state
+        )
+        flags = (answer.info.converged for answer in jax.tree.leaves(answers))
+        info = OracleInfo(
+            jax.tree.map(lambda answer: answer.info.magnitude, answers),
+            functools.reduce(jnp.logical_and, flags, jnp.bool_(True)),
+        )
+        vertex = jax.tree.map(lambda answer: answer.vertex, answers)
+        return vertex, jax.tree.map(lambda answer: answer.state, answers), info
+
+
+@dataclasses.dataclass
+class _Answer:
+    """One factor's answer, as a single leaf."""
+
+    vertex: PyTree
+    state: PyTree
+    info: OracleInfo
 
 
 @pytree_class
-class Product(Set):
+class Product(Factored):
     """A set for each part of the params: `factors` is a pytree of sets that is their prefix."""
 
     factors: PyTree
 
     def __post_init__(self) -> None:
+        leaves = jax.tree.leaves(self.factors, is_leaf=_is_set)
+        if not leaves or not all(_is_set(leaf) and not isinstance(leaf, type) for leaf in leaves):
+            raise TypeError(
+                "domain must be a set, such as sets.L1Ball(1.0), or a pytree of sets; got "
+                f"{self.factors!r}. Wrap an oracle of your own in sets.Custom."
+            )
         object.__setattr__(self, "factors", jax.tree.map(as_set, self.factors, is_leaf=_is_set))
 
-    def _each(self, method: str, *trees: PyTree) -> PyTree:
-        return jax.tree.map(
-            lambda factor, *parts: getattr(factor, method)(*parts),
-            self.factors,
-            *trees,
-            is_leaf=_is_set,
-        )
+    def factors_for(self, x: PyTree) -> PyTree:
+        return self.factors
+
+
+@pytree_class
+class EachLeaf(Factored):
+    """`domain` for each array of the params, separately.
+
+    >>> from ofwjax.sets import L1Ball
+    >>> EachLeaf(L1Ball(2.0)).lmo([jnp.array([1.0, -3.0]), jnp.array([0.1])])
+    [Array([0., 2.], dtype=float32), Array([-2.], dtype=float32)]
+    """
+
+    domain: Set
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "domain", as_set(self.domain))
+
+    def factors_for(self, x: PyTree) -> PyTree:
+        return jax.tree.map(lambda _: self.domain, x)
+
+
+@pytree_class
+class Affine(Set):
+    """`shift + scale * domain`, for a positive scale and a shift that broadcasts as a bound does.
+
+    `Affine(L2Ball(0.1), shift=params)` keeps the params near where they are now.
+    """
+
+    domain: Set
+    shift: PyTree = 0.0
+    scale: Scalar = 1.0
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "domain", as_set(self.domain))
+        check_finite("shift", self.shift, complex_allowed=True)
+        check_range("scale", self.scale, open_low=True)
+
+    def _scale(self, like: jax.Array) -> jax.Array:
+        scale = one_number("scale", self.scale, like, positive=True)
+        return jnp.where(scale > 0, scale, jnp.nan)
+
+    def _map(self, function: Callable[..., jax.Array], x: PyTree) -> PyTree:
+        x = widen(x)
+        shift = spread(self.shift, x, "shift")
+        return jax.tree.map(lambda leaf, s: function(leaf, s, self._scale(leaf)), x, shift)
+
+    def _outward(self, y: PyTree) -> PyTree:
+        return self._map(lambda y, shift, scale: shift + scale * y, y)
+
+    def _inward(self, x: PyTree) -> PyTree:
+        return self._map(lambda x, shift, scale: (x - shift) / scale, x)
 
     def lmo(self, direction: PyTree) -> PyTree:
-        return self._each("lmo", direction)
+        return cast_like(self._outward(self.domain.lmo(widen(direction))), direction)
 
     def violation(self, x: PyTree) -> jax.Array:
-        return functools.reduce(jnp.maximum, jax.tree.leaves(self._each("violation", x)))
+        violation = self.domain.violation(self._inward(x))
+        return violation * self._scale(widen(violation))
 
     def diameter(self, x: PyTree) -> jax.Array:
-        return functools.reduce(jnp.hypot, jax.tree.leaves(self._each("diameter", x)))
+        diameter = widen(self.domain.diameter(x))
+        return diameter * self._scale(diameter)
 
     def start(self, like: PyTree) -> PyTree:
-        return self._each("start", like)
+        return cast_like(self._outward(self.domain.start(widen(like))), like)
 
     def admits(self, x: PyTree) -> jax.Array:
-        return functools.reduce(jnp.logical_and, jax.tree.leaves(self._each("admits", x)))
+        def explained_by_rounding() -> jax.Array:
+            """A distant shift coarsens `x`, which the inner set cannot know."""
+            shift, _ = ravel(spread(self.shift, widen(x), "shift"))
+            try:
+                return self.violation(x) <= (4 * epsilon(x)) * norm(shift)
+            except NotImplementedError:
+                return jnp.bool_(False)
+
+        inside = self.domain.admits(cast_like(self._inward(x), x))
+        return lax.cond(inside, lambda: inside, explained_by_rounding)
 
     def init_oracle(self, params: PyTree) -> PyTree:
-        return self._each("init_oracle", params)
+        return self.domain.init_oracle(params)
 
     def oracle(self, direction: PyTree, oracle_state: PyTree) -> tuple[PyTree, PyTree, OracleInfo]:
-        structure: Any = jax.tree.structure(self.factors, is_leaf=_is_set)
-        answers = structure.flatten_up_to(self._each("oracle", direction, oracle_state))
-        vertices, states, infos = zip(*answers, strict=True)
-        info = OracleInfo(
-            jax.tree.unflatten(structure, [info.magnitude for info in infos]),
-            functools.reduce(jnp.logical_and, (info.converged for info in infos)),
-        )
-        return jax.tree.unflatten(structure, vertices), jax.tree.unflatten(structure, states), info
+        vertex, oracle_state, info = self.domain.oracle(direction, oracle_state)
+        return self._outward(dense(vertex)), oracle_state, info

@@ -1,0 +1,157 @@
+"""Training a network with a constraint on each layer."""
+
+from collections.abc import Callable
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from ofwjax._checks import check_range
+from ofwjax._tree import PyTree, Scalar, is_traced, pytree_class, ravel, real_like, static, widen
+from ofwjax.linalg.reductions import norm
+from ofwjax.lmo.arguments import one_number
+from ofwjax.methods import kernel
+from ofwjax.methods.directions import Average
+from ofwjax.methods.rates import Rate, check_rate
+from ofwjax.sets import L2Ball, Set, as_set
+from ofwjax.sets.base import Ball
+from ofwjax.sets.combinators import Factored
+
+
+def balls_around(
+    params: PyTree,
+    ball: Callable[[Scalar], Ball] = L2Ball,
+    factor: Scalar = 4.0,
+    *,
+    where: Callable[[str, jax.Array], bool] = lambda path, leaf: jnp.ndim(leaf) >= 2,
+) -> PyTree:
+    """A ball for each chosen array, whose radius is `factor` times the array's norm; else None.
+
+    Args:
+        params: The initial weights, which are then a feasible start.
+        ball: Makes a ball from a radius, as `sets.L2Ball` or `partial(sets.KSparse, 10)` does.
+        factor: How far the weights may grow, at least 1.
+        where: Chooses an array by its path, such as "Dense_0/kernel", and its value. By default,
+            those with two or more axes, which leaves out biases and scales.
+
+    >>> balls_around({"w": jnp.array([[3.0, 4.0]]), "b": jnp.zeros(2)}, factor=2.0)
+    {'b': None, 'w': L2Ball(radius=Array(10., dtype=float32))}
+    """
+    check_range("factor", factor, 1, remedy="Below 1 the weights would start outside the ball.")
+    unit_ball = ball(1.0)
+    if not hasattr(unit_ball, "norm"):
+        raise TypeError(f"ball must make a norm ball, such as sets.L2Ball; got {unit_ball!r}.")
+
+    def around(keys: Any, leaf: jax.Array) -> Ball | None:
+        path = jax.tree_util.keystr(keys, simple=True, separator="/")
+        if not where(path, leaf):
+            return None
+        length = unit_ball.norm(widen(leaf))
+        if not is_traced(length) and length == 0:
+            raise ValueError(
+                f"{path} starts at zero, so its ball would be one point. Leave it out with "
+                "`where`, or give it a radius yourself."
+            )
+        return ball(factor * length)
+
+    return jax.tree.map_with_path(around, params)
+
+
+def constrain(
+    domains: PyTree,
+    method: Callable[[Set], optax.GradientTransformation],
+    rest: optax.GradientTransformation,
+) -> optax.GradientTransformationExtraArgs:
+    """Train the parts of the params that have a set by Frank-Wolfe, and the others by `rest`.
+
+    Args:
+        domains: A prefix of the params, with a set or None at each leaf.
+        method: Makes a one-gradient optimiser from a domain, as `partial(ofw, step_size=0.1)` does.
+        rest: The optimiser of the parts marked None, such as `optax.adam(1e-3)`.
+    """
+    domain = as_set(domains)
+    labels = jax.tree.map(
+        lambda factor: "free" if factor is None else "constrained",
+        domain.factors if hasattr(domain, "factors") else domain,
+        is_leaf=lambda node: node is None or isinstance(node, Set),
+    )
+    return optax.partition(
+        {"constrained": method(domain), "free": rest},
+        lambda params: jax.tree.broadcast(labels, params),
+    )
+
+
+def rescaled_ofw(
+    domain: Any,
+    learning_rate: Rate,
+    rho: Rate = 0.1,
+    *,
+    rescale: Literal["diameter", "gradient"] = "diameter",
+) -> optax.GradientTransformationExtraArgs:
+    """`ofw_inexact` with a step size for each factor of the domain, set by one learning rate.
+
+        "diameter":  step_size = min(1, learning_rate / diameter)
+        "gradient":  step_size = min(1, learning_rate |g| / |v - x|)
+
+    A plain step moves a layer in proportion to its radius. The first rule moves it by at most the
+    learning rate, and the second as far as SGD would, so a radius can change without retuning.
+    The rules follow Pokutta, Spiegel and Zimmer, "Deep Neural Network Training with Frank-Wolfe"
+    (2020). They are heuristics, with no regret bound.
+
+    Args:
+        domain: A set, or a pytree of sets for their product.
+        learning_rate: A number of at least 0, a traced value, or an optax schedule.
+        rho: The weight of the new gradient in the direction, in (0, 1].
+        rescale: Which rule to use.
+
+    >>> opt, x = rescaled_ofw(L2Ball(100.0), 0.5, rescale="gradient"), jnp.zeros(2)
+    >>> updates, _ = opt.update(jnp.array([3.0, 4.0]), opt.init(x), x)
+    >>> [round(float(entry), 4) for entry in updates]
+    [-1.5, -2.0]
+    """
+    if rescale not in ("diameter", "gradient"):
+        raise ValueError(f'rescale must be "diameter" or "gradient", got {rescale!r}.')
+    if not callable(learning_rate):
+        one_number("learning_rate", learning_rate, jnp.zeros(()))
+    average = Average(check_rate("rho", rho))
+    return kernel.transformation(_Rescaled(as_set(domain), average, learning_rate, rescale))
+
+
+@pytree_class
+class _Rescaled:
+    domain: Set
+    direction: Average
+    learning_rate: Rate
+    rescale: str = static()
+
+    def init(self, params: PyTree) -> kernel.FrankWolfeState:
+        # A wide set makes the steps as fine as it likes.
+        return kernel.init_state(self.domain, params, self.direction.init(params), fine_steps=True)
+
+    def update(
+        self, gradient: PyTree, state: kernel.FrankWolfeState, params: PyTree, **extra: Any
+    ) -> tuple[PyTree, kernel.FrankWolfeState]:
+        rate = self.learning_rate
+        rate = jnp.asarray(rate(state.count) if callable(rate) else rate)
+
+        def shorten(factor: Set, way: PyTree, gradient: PyTree) -> PyTree:
+            if isinstance(factor, Factored):
+                return factor.each(shorten, way, gradient)
+            if self.rescale == "diameter":
+                wanted, full = rate, factor.diameter(way)
+            else:
+                wanted, full = rate * norm(ravel(gradient)[0]), norm(ravel(way)[0])
+            step_size = jnp.where(wanted < full, wanted / jnp.where(full > 0, full, 1), 1)
+            return jax.tree.map(lambda w: real_like(step_size, w) * w, way)
+
+        direction, average = self.direction.update(
+            gradient, state.direction_state, params, state.count
+        )
+        way, state = kernel.aim(
+            self.domain, direction, params, state._replace(direction_state=average)
+        )
+        if jax.tree.leaves(way):
+            way = shorten(self.domain, way, gradient)
+        valid = jnp.isfinite(rate) & (rate >= 0)
+        return kernel.advance(way, jnp.where(valid, 1.0, jnp.nan), params, state)

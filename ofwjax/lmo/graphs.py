@@ -1,0 +1,120 @@
+"""Oracles whose vertices are matchings and paths."""
+
+from collections.abc import Hashable, Iterable
+from graphlib import CycleError, TopologicalSorter
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import lax
+
+from ofwjax._checks import check_real
+from ofwjax._tree import PyTree, Scalar, is_traced, ravel
+from ofwjax.lmo.arguments import as_square, from_matrix, nan_unless_finite, one_number, rescale
+from ofwjax.lmo.vectors import entry
+
+
+def birkhoff(direction: PyTree, radius: Scalar = 1.0) -> PyTree:
+    """`radius` times the permutation matrix of least cost, by the Hungarian algorithm.
+
+    >>> birkhoff(jnp.array([[3.0, 2.0], [2.0, 3.0]]))
+    Array([[0., 1.],
+           [1., 0.]], dtype=float32)
+    """
+    check_real("The Birkhoff polytope", direction)
+    cost, peak = rescale(lax.stop_gradient(as_square(direction)))
+    rows, columns = optax.assignment.hungarian_algorithm(cost)
+    chosen = jnp.zeros_like(columns).at[rows].set(columns)[:, None] == jnp.arange(len(cost))
+    vertex = jnp.where(chosen, one_number("radius", radius, cost), 0)
+    return from_matrix(nan_unless_finite(peak, vertex), direction)
+
+
+class Dag(NamedTuple):
+    """A graph with its nodes numbered in topological order."""
+
+    tails: Any
+    heads: Any
+    incoming: Any  # each node's edges in order, padded by repeating the last; -1 if it has none
+    source: Any
+    sink: Any
+
+
+def read_dag(edges: Iterable[tuple[Hashable, Hashable]], source: Hashable, sink: Hashable) -> Dag:
+    """Check a graph, and arrange it for the oracle."""
+    if is_traced((edges, source, sink)):
+        raise TypeError("The graph must be known before tracing. Build the set outside jit.")
+    pairs = edges.tolist() if hasattr(edges, "tolist") else list(edges)
+    if not pairs or any(not hasattr(pair, "__len__") or len(pair) != 2 for pair in pairs):
+        raise ValueError(f"edges must be one or more (tail, head) pairs, got {edges!r}.")
+    sorter: TopologicalSorter = TopologicalSorter()
+    for tail, head in pairs:
+        sorter.add(head, tail)
+    try:
+        number = {node: rank for rank, node in enumerate(sorter.static_order())}
+    except CycleError as error:
+        raise ValueError(f"The graph must be acyclic, but has the cycle {error.args[1]}.") from None
+    tails, heads = np.array([(number[tail], number[head]) for tail, head in pairs], np.int32).T
+    reached = {number.get(source)}
+    incoming = np.full((len(number), np.bincount(heads).max()), -1, np.int32)
+    degrees = np.zeros(len(number), int)
+    for edge in np.argsort(heads, kind="stable"):
+        head = heads[edge]
+        incoming[head, degrees[head] :] = edge
+        degrees[head] += 1
+        if tails[edge] in reached:
+            reached.add(head)
+    if source == sink or number.get(sink, -1) not in reached:
+        raise ValueError(f"No path leads from {source!r} to {sink!r}: the set is empty.")
+    return Dag(tails, heads, incoming, np.int32(number[source]), np.int32(number[sink]))
+
+
+def dag_paths(
+    direction: PyTree, edges: Any, source: Hashable, sink: Hashable, radius: Scalar = 1.0
+) -> PyTree:
+    """`radius` on each edge of the cheapest path in a directed acyclic graph, and zero elsewhere.
+
+    The direction holds one cost, of either sign, for each (tail, head) pair of `edges`.
+
+    >>> dag_paths(jnp.array([1.0, 1.0, 3.0]), [(0, 1), (1, 2), (0, 2)], 0, 2)
+    Array([1., 1., 0.], dtype=float32)
+    """
+    return cheapest_path(direction, read_dag(edges, source, sink), radius)
+
+
+def edge_vector(tree: PyTree, dag: Dag) -> tuple[jax.Array, Any]:
+    """`ravel`, for a tree that must have one real entry for each edge."""
+    check_real("A path polytope", tree)
+    vector, unravel = ravel(tree)
+    if vector.size != dag.tails.size:
+        raise ValueError(f"The graph has {dag.tails.size} edges, but got {vector.size} entries.")
+    return vector, unravel
+
+
+def cheapest_path(direction: PyTree, dag: Dag, radius: Scalar) -> PyTree:
+    """`dag_paths` on a graph that has been read: one sweep forward, and one walk back."""
+    g, unravel = edge_vector(direction, dag)
+    cost, peak = rescale(lax.stop_gradient(g))
+    tails, _, incoming, source, sink = jax.tree.map(jnp.asarray, dag)
+    before, costs = tails[incoming], jnp.where(incoming < 0, jnp.inf, cost[incoming])
+
+    def settle(node: jax.Array, distance: jax.Array) -> jax.Array:
+        arrivals = distance.at[entry(before, node)].get(mode="promise_in_bounds")
+        best = jnp.min(arrivals + entry(costs, node))
+        return lax.dynamic_update_index_in_dim(distance, best, node, 0)
+
+    distance = jnp.where(jnp.arange(len(incoming)) == source, 0, jnp.inf).astype(cost.dtype)
+    distance = lax.fori_loop(source + 1, sink + 1, settle, distance)
+    choices = jnp.argmin(distance[before] + costs, axis=1, keepdims=True)
+    last_edge = jnp.take_along_axis(incoming, choices, axis=1)[:, 0]
+
+    def walk_back(state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        node, on_path = state
+        edge = entry(last_edge, node)
+        return entry(tails, edge), lax.dynamic_update_index_in_dim(on_path, True, edge, 0)
+
+    _, on_path = lax.while_loop(
+        lambda s: s[0] != source, walk_back, (sink, jnp.zeros(g.size, bool))
+    )
+    return unravel(nan_unless_finite(peak, jnp.where(on_path, one_number("radius", radius, g), 0)))
