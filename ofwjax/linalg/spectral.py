@@ -119,10 +119,15 @@ def _top_eigenvector(
 
 def _damped_solve(jacobian: Matvec, target: jax.Array) -> jax.Array:
     """Least squares with a tiny ridge, so that at a tie the derivative is zero, not infinite."""
-    probe = jacobian(_random_unit(0, target.size, target.dtype))
     eps = float(jnp.finfo(target.dtype).eps)
-    ridge = 4 * eps * (1 + dot(probe, probe))
-    solution, _ = jax.scipy.sparse.linalg.cg(
-        lambda v: jacobian(jacobian(v)) + ridge * v, target, tol=eps**0.75, maxiter=1000
-    )
-    return jacobian(solution)
+
+    def solve(apply: Matvec, target: jax.Array) -> jax.Array:
+        probe = apply(_random_unit(0, target.size, target.dtype))
+        ridge = 4 * eps * (1 + dot(probe, probe))
+        solution, _ = jax.scipy.sparse.linalg.cg(
+            lambda v: apply(apply(v)) + ridge * v, target, tol=eps**0.75, maxiter=1000
+        )
+        return apply(solution)
+
+    # Inside a scan, JAX cannot transpose `cg` itself: its start counts as depending on the target.
+    return lax.custom_linear_solve(jacobian, target, solve, transpose_solve=solve)

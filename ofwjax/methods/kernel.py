@@ -86,8 +86,10 @@ def advance(
     if state.remainder is not None:
         move = jax.tree.map(jnp.add, move, state.remainder)
         state = state._replace(remainder=jax.tree.map(rounding.lost_in_rounding, move, params))
-    state = state._replace(count=optax.safe_increment(state.count), sound=jnp.isfinite(step_size))
-    return cast_like(move, params), state
+    # A Python step size would make the flag weakly typed, and the caller's jit trace again.
+    sound = jnp.isfinite(step_size).astype(bool)
+    count = optax.safe_increment(state.count)
+    return cast_like(move, params), state._replace(count=count, sound=sound)
 
 
 def init_state(

@@ -52,7 +52,8 @@ class Set(abc.ABC):
     def admits(self, x: PyTree) -> jax.Array:
         """Whether `x` is feasible to rounding. A set with no `violation` takes it on trust."""
         try:
-            return self.violation(x) <= slack(x) * self._extent(x)
+            violation = self.violation(x)
+            return jnp.isfinite(violation) & (violation <= slack(x) * self._extent(x))
         except NotImplementedError:
             return jnp.isfinite(max_magnitude(x))
 

@@ -183,5 +183,5 @@ class Box(ClosedFormSet):
     def admits(self, x: PyTree) -> jax.Array:
         # Entry by entry, since the bounds may differ by orders of magnitude.
         (lower, upper), (vector, _) = self._bounds(x), ravel(x)
-        margin = slack(x) * (upper - lower) + 2 * epsilon(x) * jnp.abs(vector)
+        margin = slack(x) * (upper - lower) + 2 * epsilon(x) * jnp.abs(lower)
         return jnp.all((lower - margin <= vector) & (vector <= upper + margin) & (lower <= upper))
