@@ -1,45 +1,105 @@
-"""Online Frank-Wolfe with nothing to tune."""
+"""Online Frank-Wolfe with nothing to tune: a family of trackers under exponential weights."""
 
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 from ofwjax._checks import check_count
 from ofwjax._tree import PyTree, pytree_class, real_like, static, widen, working_dtype
 from ofwjax.linalg.products import inner
-from ofwjax.linalg.reductions import max_magnitude, safe_scale
+from ofwjax.methods.curvature import Scales, measure
 from ofwjax.methods.kernel import FrankWolfeState, advance, aim, init_state, transformation
-from ofwjax.methods.line_search import along, gradient_fn, short_step
+from ofwjax.methods.line_search import along, short_step
 from ofwjax.methods.mixture import Mixture, init_mixture, reweigh
+from ofwjax.methods.value_fn import gradient_fn
 from ofwjax.sets import Set, as_set
+
+# Members alternate between two kinds. The first trusts the measured curvature. The second assumes
+# some even where there is none, and lets errors add up, which suits kinks and curved boundaries.
+_LEAKS = (0.8, 0.2)
+_LEAST_STIFFNESS = (0.0, 3.0)  # in units of the steepness
+_ASSUMED_STIFFNESS = (3.0, 3.0)  # the same, when the curvature is not measured
+
+_TREND_GAIN = 0.45  # times rho^2, as in a Kalman filter for a target of steady velocity
+_TREND_DECAY = 0.05  # times rho
 
 
 def ofw_auto(
     domain: Any, *, members: int = 6, one_gradient: bool = False
 ) -> optax.GradientTransformationExtraArgs:
-    """Online Frank-Wolfe with nothing to tune."""
-    return transformation(Auto(as_set(domain), check_count("members", members), one_gradient))
+    """Online Frank-Wolfe with nothing to tune, for exact or noisy gradients and any drift.
+
+    It plays a weighted mean x of the points x_i of several members, each averaging the gradients
+    over its own number of rounds 1 / rho_i. A second gradient measures the curvature L. Member i
+    forecasts the next gradient at its own point, d_i, and takes the short step on that forecast:
+
+        e = g + L (x_i - x) - leak d_i        the surprise, moved to the member's point
+        b_i <- 0.45 rho_i^2 e + (1 - 0.05 rho_i) b_i        the trend
+        d_i <- d_i + rho_i e + b_i
+        w = LMO(d_i) - x_i,  s = clip(-<d_i, w> / (L |w|^2), 0, 1)
+        x_i <- x_i + s w,  d_i <- d_i + L s w
+
+    The weights are exponential in the linearised losses <g, x_i>, and set their own rate and memory.
+
+    It holds by construction that every point is feasible, that only past rounds are used, and that
+    rescaling the loss or the domain changes nothing but rounding. Its regret is only measured: see
+    the page "Which method". The method is this library's own. It borrows the mixture of step sizes
+    from Ader (Zhang, Lu and Zhou, 2018), the step from Wan, Zhang and Song (2023), and a rate like
+    AdaHedge's (de Rooij, van Erven, Grunwald and Koolen, 2014).
+
+    Args:
+        domain: A set, or a pytree of sets for their product. Only its oracle is used.
+        members: A round calls the oracle `members + 1` times, and the state holds `3 * members`
+            copies of the params. The number of gradients does not depend on it.
+        one_gradient: Guess L from the gradient's norm, at some cost in regret. `update` then needs
+            no `value_fn`, and works under every optax wrapper.
+
+    >>> from ofwjax import run, sets
+    >>> angles = jnp.linspace(0.0, 6.0, 300)
+    >>> targets = jnp.stack([jnp.cos(angles), jnp.sin(angles)], axis=1) / 2
+    >>> loss_fn = lambda x, target: jnp.sum((x - target) ** 2)
+    >>> result = run(ofw_auto(sets.L1Ball(1.0)), loss_fn, jnp.zeros(2), targets)
+    >>> bool(result.losses[100:].mean() < 1e-3)
+    True
+    """
+    if not isinstance(one_gradient, bool | np.bool_):
+        raise TypeError(
+            f"one_gradient must be True or False, got {one_gradient!r}. Under "
+            'optax.inject_hyperparams, pass static_args=("members", "one_gradient").'
+        )
+    return transformation(Auto(as_set(domain), check_count("members", members), bool(one_gradient)))
 
 
 class Member(NamedTuple):
+    """A feasible point, the gradient expected there next round, and that gradient's drift."""
+
     point: PyTree
     forecast: PyTree
     trend: PyTree
-    kernel: FrankWolfeState
+    oracle: PyTree
 
 
-class AutoState(NamedTuple):
+class Family(NamedTuple):
+    """The direction state of `ofw_auto`. Each array of `members` has a leading axis of members."""
+
     members: Member
     mixture: Mixture
-    length: jax.Array
-    rise: jax.Array
-    run: jax.Array
+    scales: Scales
+
+
+def ladder(members: int, count: jax.Array) -> jax.Array:
+    """Each member's rho. The rungs spread as the rounds pass, so no horizon is needed."""
+    exponents = 0.75 * ((jnp.arange(members) + 0.5) / members) ** 1.3
+    return (count + 100.0) ** -exponents
 
 
 @pytree_class
 class Auto:
+    """The members' steps, and the step to their new mixture."""
+
     domain: Set
     members: int = static()
     one_gradient: bool = static()
@@ -47,16 +107,15 @@ class Auto:
     def init(self, params: PyTree) -> FrankWolfeState:
         point = widen(params)
         zeros = jax.tree.map(jnp.zeros_like, point)
-        zero = jnp.zeros((), jnp.finfo(working_dtype(*jax.tree.leaves(point))).dtype)
-        state = init_state(self.domain, params)._replace(remainder=None)
-        members = jax.tree.map(
-            lambda x: jnp.stack([x] * self.members), Member(point, zeros, zeros, state)
+        dtype = jnp.finfo(working_dtype(*jax.tree.leaves(point))).dtype
+        member = Member(point, zeros, zeros, self.domain.init_oracle(params))
+        family = Family(
+            jax.tree.map(lambda x: jnp.stack([x] * self.members), member),
+            init_mixture(self.members, dtype),
+            Scales(*jnp.zeros(4, dtype)),
         )
-        return state._replace(
-            direction_state=AutoState(
-                members, init_mixture(self.members, zero.dtype), zero, zero, zero
-            )
-        )
+        # The members hold the point in full precision, so rounding the params loses nothing.
+        return init_state(self.domain, params, family)._replace(remainder=None)
 
     def update(
         self,
@@ -66,46 +125,54 @@ class Auto:
         value_fn: Any = None,
         **extra: Any,
     ) -> tuple[PyTree, FrankWolfeState]:
-        members, mixture, length, rise, run = state.direction_state
-        x = widen(params)
+        remedy = "ofw_auto(domain, one_gradient=True)"
+        gradient_at = None if self.one_gradient else gradient_fn(value_fn, params, remedy)
+        (members, mixture, scales), played = state.direction_state, widen(params)
         way, state = aim(self.domain, gradient, params, state)
-        length = jnp.where(length > 0, length, max_magnitude(way))
-        unit = safe_scale(length)
-        squared = lambda w: inner(*[jax.tree.map(lambda a: a / unit, w)] * 2)  # noqa: E731
-        if self.one_gradient:
-            new = -2 * inner(gradient, way)
-        else:
-            there = gradient_fn(value_fn, params)(along(x, way, jnp.float32(0.3)))
-            new = inner(jax.tree.map(jnp.subtract, there, gradient), way) / 0.3
-        rise, run = 0.98 * rise + jnp.maximum(new, 0), 0.98 * run + squared(way)
-        curvature = rise / safe_scale(run)
-        index = jnp.arange(self.members)
-        rhos = jnp.maximum(0.8 * 2.5**-index, 1 / (state.count + 1)).astype(rise.dtype)
+        scales = measure(scales, state.count, played, way, gradient, gradient_at)
+        fresh = state._replace(unconverged=jnp.zeros_like(state.unconverged), gap=None)
 
-        def follow(member: Member, rho: jax.Array) -> tuple[Member, jax.Array]:
-            offset = jax.tree.map(jnp.subtract, member.point, x)
-            error = jax.tree.map(
-                lambda g, o, d: g + curvature / unit * (o / unit) - 0.5 * d,
-                gradient,
-                offset,
-                member.forecast,
-            )
-            trend = along(member.trend, error, 0.3 * rho**2 * (state.count > 0))
-            forecast = jax.tree.map(jnp.add, along(member.forecast, error, rho), trend)
-            way, kernel = aim(self.domain, forecast, member.point, member.kernel)
-            step = short_step(-inner(forecast, way), curvature * squared(way))
-            forecast = jax.tree.map(
-                lambda d, w: d + curvature / unit * step * (w / unit), forecast, way
-            )
-            return Member(along(member.point, way, step), forecast, trend, kernel), inner(
-                gradient, offset
-            )
+        def follow(
+            member: Member, rho: jax.Array, leak: jax.Array, stiffness: jax.Array
+        ) -> tuple[Member, jax.Array, jax.Array, jax.Array]:
+            point, forecast, trend, oracle = member
+            offset = jax.tree.map(jnp.subtract, point, played)
+            surprise = along(along(gradient, scales.relative(offset), stiffness), forecast, -leak)
+            gain = jnp.where(state.count > 0, _TREND_GAIN * rho**2, 0)
+            rho = jnp.maximum(rho, 1 / real_like(state.count + 1.0, rho))  # at first, a plain mean
+            trend = along(along(trend, trend, -_TREND_DECAY * rho), surprise, gain)
+            forecast = along(along(forecast, surprise, rho), trend, 1)
 
-        members, losses = jax.vmap(follow)(members, rhos)
-        mixture = reweigh(mixture, losses)
-        weights = mixture.weights()
-        move = jax.tree.map(
-            lambda p, x: jnp.tensordot(real_like(weights, x), p - x, 1), members.point, x
+            way, aimed = aim(self.domain, forecast, point, fresh._replace(oracle_state=oracle))
+            relative = scales.relative(way)
+            step_size = short_step(
+                -inner(forecast, relative), stiffness * inner(relative, relative)
+            )
+            forecast = along(forecast, relative, stiffness * step_size)
+            member = Member(along(point, way, step_size), forecast, trend, aimed.oracle_state)
+            return member, inner(gradient, offset), aimed.sound, aimed.unconverged
+
+        def alternating(pair: tuple[float, float]) -> jax.Array:
+            # Counted from the slowest member, so that a family of one is of the second kind.
+            return real_like(np.resize(pair[::-1], self.members)[::-1], scales.length)
+
+        least = alternating(_ASSUMED_STIFFNESS if self.one_gradient else _LEAST_STIFFNESS)
+        members, losses, sound, unconverged = jax.vmap(follow)(
+            members,
+            real_like(ladder(self.members, state.count), scales.length),
+            alternating(_LEAKS),
+            jnp.maximum(scales.stiffness(), least * scales.steepness),
         )
-        state = state._replace(direction_state=AutoState(members, mixture, length, rise, run))
-        return advance(move, jnp.ones(()), params, state)
+        mixture = reweigh(mixture, real_like(losses, scales.length))
+        weights = mixture.weights()
+        state = state._replace(
+            direction_state=Family(members, mixture, scales),
+            sound=sound.all() & jnp.isfinite(weights.sum()),
+            unconverged=state.unconverged + unconverged.sum(dtype=state.unconverged.dtype),
+        )
+
+        def toward_mixture(points: jax.Array, x: jax.Array) -> jax.Array:
+            return sum(real_like(w, x) * (p - x) for w, p in zip(weights, points, strict=True))
+
+        way = jax.tree.map(toward_mixture, members.point, played)
+        return advance(way, jnp.ones_like(scales.length), params, state)

@@ -9,10 +9,10 @@ import optax
 from jax import lax
 
 from ofwjax._checks import check_count, check_range
-from ofwjax._tree import PyTree, Scalar, cast_like, pytree_class, real_like, static, widen
+from ofwjax._tree import PyTree, Scalar, pytree_class, real_like, static, widen
 from ofwjax.linalg.products import inner
-from ofwjax.linalg.reductions import max_magnitude, safe_scale
 from ofwjax.methods.kernel import FrankWolfeState, advance, aim, init_state, transformation
+from ofwjax.methods.value_fn import gradient_fn
 from ofwjax.sets import Set, as_set
 
 _MAX_TRIALS = 24
@@ -22,19 +22,42 @@ _LEVEL = 1e-3  # a slope below this share of the gap counts as level
 def ofw_line_search(
     domain: Any, smoothness: Scalar | None = None, *, steps: int = 1
 ) -> optax.GradientTransformationExtraArgs:
-    """Online Frank-Wolfe with the short step."""
+    """Online Frank-Wolfe with the short step, for exact gradients (Wan, Zhang and Song, 2023).
+
+        v = argmin over the domain of <g, v>
+        s = clip(<g, x - v> / (L |x - v|^2), 0, 1)
+        x <- (1 - s) x + s v
+
+    For convex L-smooth losses, with L given, the paper bounds the dynamic regret by
+    `sqrt(M T (V_T + M)) + (L D^2 / 2) sqrt((V_T + M) T / M)`, where M is twice the largest |loss|,
+    V_T the variation of the losses and D the diameter. It chases noise, and stalls at a kink: for
+    noisy gradients or a loss that is not smooth, use `ofw_auto`.
+
+    Estimating L departs from the paper, and its regret is only measured. Each step starts from
+    s = 1, and raises L to the curvature that it meets until the loss no longer rises at the end of
+    the step. That test reads slopes and never values, so a constant in the loss cannot drown it.
+    It takes two gradients on most quadratics, and `jax.grad` treats the step it finds as constant.
+
+    Args:
+        domain: A set, or a pytree of sets for their product.
+        smoothness: L, a positive number or a traced value; by default it is estimated.
+        steps: The steps to take on each round's loss. Unless this is 1 and `smoothness` is given,
+            `update` needs optax's `value_fn` keyword, which `ofwjax.run` supplies.
+
+    >>> from ofwjax import sets
+    >>> opt, x = ofw_line_search(sets.L1Ball(1.0)), jnp.zeros(2)
+    >>> loss = lambda x: jnp.sum((x - jnp.array([0.0, 0.25])) ** 2)
+    >>> opt.update(jax.grad(loss)(x), opt.init(x), x, value_fn=loss)[0]
+    Array([0.  , 0.25], dtype=float32)
+    """
     if smoothness is not None:
         check_range("smoothness", smoothness, open_low=True, remedy="Omit it to have it estimated.")
+        if jnp.ndim(smoothness):
+            raise ValueError(f"smoothness must be one number, got shape {jnp.shape(smoothness)}.")
     return transformation(LineSearch(as_set(domain), smoothness, check_count("steps", steps)))
 
 
-def gradient_fn(value_fn: Any, params: PyTree) -> Callable[[PyTree], PyTree]:
-    if value_fn is None:
-        raise TypeError("This method needs value_fn.")
-    return lambda x: widen(jax.tree.map(jnp.conj, jax.grad(value_fn)(cast_like(x, params))))
-
-
-def along(point: PyTree, way: PyTree, step_size: jax.Array) -> PyTree:
+def along(point: PyTree, way: PyTree, step_size: Scalar) -> PyTree:
     """`point + step_size * way`."""
     return jax.tree.map(lambda x, w: x + real_like(step_size, w) * w, point, way)
 
@@ -84,7 +107,8 @@ class LineSearch:
         **extra: Any,
     ) -> tuple[PyTree, FrankWolfeState]:
         one_gradient = self.smoothness is not None and self.steps == 1
-        gradient_at: Any = None if one_gradient else gradient_fn(value_fn, params)
+        remedy = "ofw_line_search(domain, smoothness) with one step a round"
+        gradient_at: Any = None if one_gradient else gradient_fn(value_fn, params, remedy)
         start = widen(params)
 
         def step_again(
@@ -114,4 +138,6 @@ class LineSearch:
         smoothness = real_like(self.smoothness, gap)
         # Multiplying by the smoothness first keeps |way|^2 from overflowing on a huge domain.
         curvature = inner(jax.tree.map(lambda w: real_like(smoothness, w) * w, way), way)
-        return jnp.where(smoothness > 0, short_step(gap, curvature), jnp.nan)
+        return jnp.where(
+            jnp.isfinite(smoothness) & (smoothness > 0), short_step(gap, curvature), jnp.nan
+        )

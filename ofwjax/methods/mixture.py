@@ -11,6 +11,9 @@ from ofwjax.linalg.reductions import safe_scale
 # The share of its past that each mixer keeps in a round.
 MEMORIES = (0.95, 0.995, 1.0)
 
+# As a share of the leads. It keeps the exponents finite once one option holds all the weight.
+_LEAST_SPREAD = 1e-5
+
 
 class Hedge(NamedTuple):
     """Exponential weights over the last axis.
@@ -49,14 +52,12 @@ def hedge(state: Hedge, losses: jax.Array, memory: jax.Array | float) -> tuple[H
     regret = mean - losses
     lead = memory * state.lead + regret
     # Dividing before squaring lets the losses have any scale.
-    scale = lax.stop_gradient(safe_scale(state.spread + jnp.abs(lead).sum(-1, keepdims=True)))
-    variance = jnp.sum(state.weights * (regret / scale) ** 2, axis=-1, keepdims=True)
-    spread = jnp.sqrt((memory * state.spread / scale) ** 2 + variance + 1e-12)
-    weights = jax.nn.softmax(lead / scale / spread)
-    seen = jnp.any(regret != 0, axis=-1, keepdims=True)
-    return Hedge(weights, lead, jnp.where(seen, scale * spread, memory * state.spread)), mean[
-        ..., 0
-    ]
+    size = jnp.sum(jnp.abs(lead) + jnp.abs(regret), axis=-1, keepdims=True) + state.spread
+    size = lax.stop_gradient(size)
+    inverse = 1 / safe_scale(size)
+    variance = jnp.sum(state.weights * (inverse * regret) ** 2, axis=-1, keepdims=True)
+    spread = jnp.sqrt((inverse * memory * state.spread) ** 2 + variance + _LEAST_SPREAD**2)
+    return Hedge(jax.nn.softmax(inverse * lead / spread), lead, size * spread), mean[..., 0]
 
 
 def init_mixture(members: int, dtype: jnp.dtype) -> Mixture:

@@ -1,0 +1,68 @@
+"""The scales of a problem, measured as it is played: how wide, how steep and how curved it is."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from ofwjax._tree import PyTree, ravel, real_like
+from ofwjax.linalg.products import inner
+from ofwjax.linalg.reductions import norm, safe_scale
+from ofwjax.methods.line_search import along
+
+_PROBE = 0.125  # how far toward the vertex the second gradient is taken
+_WINDOW = 10  # the rounds over which the scales are averaged
+
+
+class Scales(NamedTuple):
+    """Running measurements. None has a squared unit, so any float32 problem fits in float32.
+
+    Attributes:
+        length: The longest way to a vertex so far, which stands in for the diameter.
+        steepness: The mean norm of the gradient.
+        bend: The mean second derivative of the loss along the way.
+        extent: The mean of `|way / length|^2`.
+    """
+
+    length: jax.Array
+    steepness: jax.Array
+    bend: jax.Array
+    extent: jax.Array
+
+    def relative(self, way: PyTree) -> PyTree:
+        """`way / length`."""
+        inverse = 1 / safe_scale(self.length)
+        return jax.tree.map(lambda w: real_like(inverse, w) * w, way)
+
+    def stiffness(self) -> jax.Array:
+        """The curvature times `length`: how much the gradient changes across the domain."""
+        return jnp.maximum(self.relative(self.bend), 0) / (self.extent + 1e-12)
+
+
+def measure(
+    scales: Scales,
+    count: jax.Array,
+    point: PyTree,
+    way: PyTree,
+    gradient: PyTree,
+    gradient_at: Callable[[PyTree], PyTree] | None,
+) -> Scales:
+    """Add round `count`. Without `gradient_at`, the bend is not measured."""
+
+    def averaged(mean: jax.Array, sample: jax.Array) -> jax.Array:
+        return mean + (sample - mean) / real_like(jnp.minimum(count, _WINDOW - 1) + 1, mean)
+
+    scales = scales._replace(
+        length=jnp.maximum(scales.length, norm(ravel(way)[0])),
+        steepness=averaged(scales.steepness, norm(ravel(gradient)[0])),
+    )
+    if gradient_at is None:
+        return scales
+    # Both gradients are of one round's loss, so most of their noise cancels.
+    change = jax.tree.map(jnp.subtract, gradient_at(along(point, way, _PROBE)), gradient)
+    relative = scales.relative(way)
+    return scales._replace(
+        bend=averaged(scales.bend, inner(change, way) / _PROBE),
+        extent=averaged(scales.extent, inner(relative, relative)),
+    )
