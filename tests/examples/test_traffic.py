@@ -1,0 +1,27 @@
+import numpy as np
+import pytest
+
+from examples import traffic
+
+
+def test_two_routes_end_up_equally_quick(tmp_path, monkeypatch, capsys):
+    # The direct road takes 2 + x / 5 and the detour 4 + (30 - x) / 5: equal at x = 20.
+    links, trips = tmp_path / "net.tntp", tmp_path / "trips.tntp"
+    rows = "1 3 10 0 2 1 1 ;\n1 2 10 0 2 1 1 ;\n2 3 10 0 2 0 1 ;\n"
+    links.write_text("<FIRST THRU NODE> 1\n~ heading\n" + rows)
+    trips.write_text("Origin 1\n 1 : 5.0; 3 : 30.0;\n")
+    flow, lower = traffic.assign(traffic.read_network(links, trips), rounds=300)
+    np.testing.assert_allclose(flow, [20, 10, 10], atol=0.2)
+    assert 129.5 < lower <= 130.001
+
+    monkeypatch.setattr("sys.argv", ["traffic", str(links), str(trips), "--rounds", "300"])
+    traffic.main()
+    assert "objective: 130.0" in capsys.readouterr().out
+
+
+def test_sioux_falls_reaches_its_known_objective(data):
+    folder = data / "traffic"
+    network = traffic.read_network(folder / "SiouxFalls_net.tntp", folder / "SiouxFalls_trips.tntp")
+    flow, lower = traffic.assign(network)
+    assert traffic.beckmann(flow, network) == pytest.approx(4_231_335.287, rel=1e-4)
+    assert lower <= 4_231_335.287
