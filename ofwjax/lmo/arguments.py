@@ -63,11 +63,17 @@ def check_finite(name: str, tree: PyTree, *, complex_allowed: bool = False) -> N
 
 def check_vertex(vertex: PyTree, like: PyTree) -> None:
     """Raise unless an oracle's answer is shaped like its direction, lest it broadcast."""
-    if jax.tree.structure(vertex) != jax.tree.structure(like) or shapes(vertex) != shapes(like):
+    if not same_structure(vertex, like) or shapes(vertex) != shapes(like):
         raise ValueError(
             f"The oracle must return a vertex with its direction's structure and shapes, "
             f"{shapes(like)}; got {shapes(vertex)}."
         )
+
+
+def same_structure(a: PyTree, b: PyTree) -> bool:
+    """Whether two pytrees nest in the same way."""
+    structure: Any = jax.tree.structure(a)
+    return structure == jax.tree.structure(b)
 
 
 def is_leaf(node: Any) -> bool:

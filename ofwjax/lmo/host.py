@@ -52,7 +52,8 @@ def _as_words(array: Any) -> Any:
 class LinearProgram:
     """The constraints `A x <= b` and `A_eq x = b_eq`, checked to leave a polytope.
 
-    Rows have length 1 here, since HiGHS's tolerances are absolute.
+    HiGHS's tolerances are absolute, so it is shown rows of length 1, and a polytope that is neither
+    tiny nor vast.
     """
 
     def __init__(self, A: Any, b: Any, A_eq: Any, b_eq: Any) -> None:
@@ -71,8 +72,8 @@ class LinearProgram:
         lengths = np.linalg.norm(self.matrix, axis=1)
         lengths[lengths == 0] = 1
         self._rows = self.matrix / lengths[:, None]
-        offsets = np.abs(self.upper / lengths)
-        self._unit = float(np.median(offsets[offsets > 0])) if offsets.any() else 1.0
+        reach = np.abs(self.upper / lengths).max(initial=0) or 1.0
+        self._unit = reach / np.clip(reach, 1, 1e9)
         upper = self.upper / lengths / self._unit
         self._constraints = self._rows, np.where(self.equality, upper, -np.inf), upper
         self._check()

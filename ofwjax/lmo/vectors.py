@@ -17,6 +17,7 @@ from ofwjax.lmo.arguments import (
     is_leaf,
     nan_unless_finite,
     one_number,
+    same_structure,
     spread,
 )
 
@@ -181,7 +182,7 @@ def check_bounds(lower: PyTree, upper: PyTree, like: PyTree = None) -> None:
         jax.tree.map(lambda high: check_bounds(lower, high), upper)
     elif is_leaf(upper) and np.ndim(upper) == 0 and not is_leaf(lower):
         jax.tree.map(lambda low: check_bounds(low, upper), lower)
-    elif jax.tree.structure(lower) == jax.tree.structure(upper):
+    elif same_structure(lower, upper):
         for pair in zip(jax.tree.leaves(lower), jax.tree.leaves(upper), strict=True):
             low, high = np.broadcast_arrays(*(np.asarray(bound, float) for bound in pair))
             if (wrong := low > high).any():

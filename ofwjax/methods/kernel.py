@@ -101,7 +101,7 @@ def init_state(
     return state._replace(
         oracle_state=domain.init_oracle(params),
         sound=domain.admits(lax.stop_gradient(params)) if jax.tree.leaves(params) else state.sound,
-        remainder=rounding.init_remainder(params, fine_steps),
+        remainder=rounding.init_remainder(params, fine_steps or domain.may_be_distant()),
     )
 
 

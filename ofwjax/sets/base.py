@@ -64,6 +64,10 @@ class Set(abc.ABC):
         except NotImplementedError:
             return max_magnitude((x, self.start(x)))
 
+    def may_be_distant(self) -> bool:
+        """Whether the set may lie so far from the origin that ordinary steps are rounded away."""
+        return False
+
     def init_oracle(self, params: PyTree) -> PyTree:
         """The first `oracle_state`."""
         return ()

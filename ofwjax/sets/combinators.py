@@ -130,6 +130,9 @@ class Product(Factored):
     def factors_for(self, x: PyTree) -> PyTree:
         return self.factors
 
+    def may_be_distant(self) -> bool:
+        return any(f.may_be_distant() for f in jax.tree.leaves(self.factors, is_leaf=_is_set))
+
 
 @pytree_class
 class EachLeaf(Factored):
@@ -147,6 +150,9 @@ class EachLeaf(Factored):
 
     def factors_for(self, x: PyTree) -> PyTree:
         return jax.tree.map(lambda _: self.domain, x)
+
+    def may_be_distant(self) -> bool:
+        return self.domain.may_be_distant()
 
 
 @pytree_class
@@ -205,6 +211,9 @@ class Affine(Set):
 
         inside = self.domain.admits(cast_like(self._inward(x), x))
         return lax.cond(inside, lambda: inside, explained_by_rounding)
+
+    def may_be_distant(self) -> bool:
+        return True
 
     def init_oracle(self, params: PyTree) -> PyTree:
         return self.domain.init_oracle(params)

@@ -179,7 +179,7 @@ def within(
     # Under vmap a cond would always factorise.
     _, value = lax.while_loop(
         lambda state: state[0],
-        lambda state: (False, measure(jnp.where(state[0], matrix, 0))),
+        lambda state: (jnp.bool_(False), measure(jnp.where(state[0], matrix, 0))),
         (jnp.isfinite(bound) & (bound > limit), bound),
     )
     return value <= limit

@@ -58,6 +58,9 @@ class Polytope(Set):
     def diameter(self, x: PyTree) -> jax.Array:
         return real_like(np.linalg.norm(self.program.widths), self.program.vector(x)[0])
 
+    def may_be_distant(self) -> bool:
+        return True
+
     def start(self, like: PyTree) -> PyTree:
         vector, unravel = self.program.vector(like)
         return unravel(real_like(self.program.samples.mean(0), vector))

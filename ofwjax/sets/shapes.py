@@ -90,6 +90,9 @@ class ConvexHull(ClosedFormSet):
         )
         return scale * power(jnp.max(squares + farthest), 0.5)
 
+    def may_be_distant(self) -> bool:
+        return True
+
     def start(self, like: PyTree) -> PyTree:
         return ravel(like)[1](point_rows(self.points, like).mean(0))
 

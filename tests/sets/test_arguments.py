@@ -72,6 +72,13 @@ def test_a_distant_shift_does_not_refuse_its_own_start():
     assert domain.admits(start) and not domain.admits(start + 1)
 
 
+def test_a_distant_set_holds_its_iterates():
+    domain = sets.Affine(sets.Simplex(), 300.0)
+    opt, start = ofwjax.ofw(domain, 1e-3), domain.start(jnp.zeros(7))
+    x = ofwjax.run(opt, jnp.vdot, start, np.tile(np.arange(7.0), (20_000, 1))).params
+    assert_allclose(x - 300, np.eye(7)[0], atol=1e-4)
+
+
 def step(domain, x=G):
     opt = ofwjax.ofw(domain, 1.0)
     return x + jax.jit(opt.update)(x, opt.init(x), x)[0]
