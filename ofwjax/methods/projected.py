@@ -44,7 +44,7 @@ class ProjectedDescent:
         filled = bool(jax.tree.leaves(params))
         return DescentState(
             jnp.zeros((), jnp.int32),
-            init_threshold(self.domain, params) if filled else (),
+            init_threshold(self.domain, params),
             self.domain.admits(lax.stop_gradient(params)) if filled else jnp.bool_(True),
             rounding.init_remainder(params, False),
         )
@@ -52,18 +52,37 @@ class ProjectedDescent:
     def update(
         self, gradient: PyTree, state: DescentState, params: PyTree, **extra: Any
     ) -> tuple[PyTree, DescentState]:
-        step_size = length_at(self.step_size, state.count)
+        return self.arrive(*self.step(gradient, state, self.position(state, params)), params)
+
+    def position(self, state: DescentState, params: PyTree) -> PyTree:
+        """The params, with what rounding has dropped from them."""
         x = widen(params)
-        point = x if state.remainder is None else jax.tree.map(jnp.add, x, state.remainder)
-        point = jax.tree.map(lambda x, g: x - real_like(step_size, x) * g, point, gradient)
-        sound = state.sound & jnp.isfinite(max_magnitude(point))
-        point, threshold = project(self.domain, point, state.threshold)
-        move = jax.tree.map(lambda new, old: jnp.where(sound, new - old, jnp.nan), point, x)
-        remainder = None
+        return x if state.remainder is None else jax.tree.map(jnp.add, x, state.remainder)
+
+    def step(
+        self, gradient: PyTree, state: DescentState, point: PyTree
+    ) -> tuple[PyTree, DescentState]:
+        """The next point, from `point`."""
+        step_size = length_at(self.step_size, state.count)
+        slope = jax.tree.map(lambda g: real_like(step_size, g) * g, gradient)
+        finite = jnp.isfinite(max_magnitude(jax.tree.map(jnp.subtract, point, slope)))
+        point, threshold = self.descend(point, slope, state.threshold)
+        return point, state._replace(threshold=threshold, sound=state.sound & finite)
+
+    def descend(self, point: PyTree, slope: PyTree, threshold: PyTree) -> tuple[PyTree, PyTree]:
+        """The mirror step, for a gradient that is already scaled by the step size."""
+        return project(self.domain, jax.tree.map(jnp.subtract, point, slope), threshold)
+
+    def arrive(
+        self, point: PyTree, state: DescentState, params: PyTree
+    ) -> tuple[PyTree, DescentState]:
+        """End the round: return the updates that lead to `point`."""
+        move = jax.tree.map(
+            lambda new, old: jnp.where(state.sound, new - old, jnp.nan), point, widen(params)
+        )
         if state.remainder is not None:
-            remainder = jax.tree.map(rounding.lost_in_rounding, move, params)
-        state = DescentState(optax.safe_increment(state.count), threshold, sound, remainder)
-        return cast_like(move, params), state
+            state = state._replace(remainder=jax.tree.map(rounding.lost_in_rounding, move, params))
+        return cast_like(move, params), state._replace(count=optax.safe_increment(state.count))
 
 
 def check_length(name: str, length: Rate) -> Rate:
@@ -96,7 +115,8 @@ def projected_descent(domain: Any, step_size: Rate) -> optax.GradientTransformat
     below sqrt(eps) of the largest are shrunk only approximately. The result is always feasible.
 
     Args:
-        domain: An L1, L2, Linf or nuclear ball, a box, a simplex, or a pytree of those.
+        domain: An L1, L2, Linf or nuclear ball, a box, a simplex or spectraplex (unit or not), or
+            a product of those.
         step_size: A number from 0 up, a traced value, or an optax schedule (counted from 0).
 
     >>> from ofwjax import sets

@@ -1,7 +1,7 @@
 """Euclidean projections, for the baselines that need them. None of them sorts.
 
-The simplex, the L1 ball and the nuclear ball each subtract one threshold, from entries, magnitudes
-or singular values. It changes little between rounds, so each projection takes the last as a guess.
+The simplices, the L1 ball and the matrix sets each subtract one threshold, from entries, magnitudes
+or a spectrum. It changes little between rounds, so each projection takes the last as a guess.
 """
 
 from collections.abc import Callable
@@ -15,47 +15,44 @@ from ofwjax import sets
 from ofwjax._tree import PyTree, Scalar, ravel, real_like, working_dtype
 from ofwjax.linalg.products import matmul
 from ofwjax.linalg.reductions import argmin, max_magnitude, norm, safe_scale
-from ofwjax.lmo.matrices import as_matrix, from_matrix
-from ofwjax.lmo.vectors import spread
+from ofwjax.lmo.arguments import as_matrix, as_square, from_matrix, rescale, spread
+from ofwjax.lmo.matrices import hermitian_part
+from ofwjax.methods import factors
 
 Projection: TypeAlias = Callable[[Any, PyTree, jax.Array], tuple[PyTree, jax.Array]]
 
 
+def has_projection(factor: sets.Set) -> bool:
+    """Whether `project` knows this set, which is not a product."""
+    return type(factor) in _PROJECTIONS
+
+
 def check_projectable(domain: sets.Set) -> None:
     """Raise unless `project` knows every factor of the domain."""
-    if isinstance(domain, sets.Product):
-        for factor in jax.tree.leaves(domain.factors, is_leaf=_is_set):
-            check_projectable(factor)
-    elif type(domain) not in _PROJECTIONS:
-        known = ", ".join(kind.__name__ for kind in _PROJECTIONS)
-        raise TypeError(
-            f"There is no projection onto {type(domain).__name__}, only onto {known} and their "
-            "products. Use a projection-free method, such as ofwjax.ofw."
-        )
+    for factor in factors.each(domain):
+        if not has_projection(factor):
+            known = ", ".join(kind.__name__ for kind in _PROJECTIONS)
+            raise TypeError(
+                f"There is no projection onto {type(factor).__name__}, only onto {known} and "
+                "their products. Use a projection-free method, such as ofwjax.ofw."
+            )
 
 
-def init_threshold(domain: sets.Set, params: PyTree) -> PyTree:
+def init_threshold(domain: sets.Set, params: PyTree) -> list[jax.Array]:
     """The first guess for `project`: a zero for each factor of the domain."""
-    if isinstance(domain, sets.Product):
-        return jax.tree.map(init_threshold, domain.factors, params, is_leaf=_is_set)
-    return jnp.zeros((), jnp.finfo(working_dtype(*jax.tree.leaves(params))).dtype)
+    dtypes = (working_dtype(*jax.tree.leaves(part)) for _, part in factors.split(domain, params))
+    return [jnp.zeros((), jnp.finfo(dtype).dtype) for dtype in dtypes]
 
 
-def project(domain: sets.Set, point: PyTree, guess: PyTree) -> tuple[PyTree, PyTree]:
+def project(
+    domain: sets.Set, point: PyTree, guess: list[jax.Array]
+) -> tuple[PyTree, list[jax.Array]]:
     """The point of the domain nearest to a finite `point`, and the guess for the next call."""
-    if isinstance(domain, sets.Product):
-        factors, structure = jax.tree.flatten(domain.factors, is_leaf=_is_set)
-        answers = list(map(project, factors, *map(structure.flatten_up_to, (point, guess))))
-        nearest, guess = (jax.tree.unflatten(structure, a) for a in zip(*answers, strict=True))
-    elif jax.tree.leaves(point):
-        nearest, guess = _PROJECTIONS[type(domain)](domain, point, guess)
-    else:
-        nearest = point
-    return nearest, guess
-
-
-def _is_set(node: Any) -> bool:
-    return isinstance(node, sets.Set)
+    answers = [
+        _PROJECTIONS[type(factor)](factor, part, threshold)
+        for (factor, part), threshold in zip(factors.split(domain, point), guess, strict=True)
+    ]
+    return factors.join([part for part, _ in answers], point), [guess for _, guess in answers]
 
 
 @jax.custom_jvp
@@ -98,7 +95,8 @@ def _lower_to_sum_jvp(primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
         jnp.maximum(kept.sum(), 1), lowered
     )
     rise = jnp.where(tight, rise, 0)
-    return (lowered, threshold), (jnp.where(kept | ~tight, tangents[0] - rise, 0), rise)
+    moving = kept | (~tight & (primals[0] >= 0))
+    return (lowered, threshold), (jnp.where(moving, tangents[0] - rise, 0), rise)
 
 
 def _shrink(sizes: jax.Array, radius: jax.Array, guess: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -106,10 +104,18 @@ def _shrink(sizes: jax.Array, radius: jax.Array, guess: jax.Array) -> tuple[jax.
     return _lower_to_sum(sizes, radius, max_magnitude(sizes), guess, jnp.zeros_like(guess))
 
 
+def _lower(
+    domain: Any, y: jax.Array, radius: jax.Array, guess: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """Project onto `y >= 0` and `sum = radius`, or `sum <= radius` for a unit set."""
+    top = lax.dynamic_index_in_dim(y, argmin(-y), keepdims=False, allow_negative_indices=False)
+    floor = 0.0 if isinstance(domain, sets.UnitSimplex | sets.UnitSpectraplex) else -jnp.inf
+    return _lower_to_sum(y, radius, top, guess, real_like(floor, y))
+
+
 def _simplex(domain: sets.Simplex, point: PyTree, guess: jax.Array) -> tuple[PyTree, jax.Array]:
     y, unravel = ravel(point)
-    top = lax.dynamic_index_in_dim(y, argmin(-y), keepdims=False, allow_negative_indices=False)
-    y, threshold = _lower_to_sum(y, real_like(domain.radius, y), top, guess, real_like(-jnp.inf, y))
+    y, threshold = _lower(domain, y, real_like(domain.radius, y), guess)
     return unravel(y), threshold
 
 
@@ -206,11 +212,32 @@ def _shrink_spectrum_jvp(primals: tuple, tangents: tuple) -> tuple[tuple, tuple]
     return (nearest, threshold), (jnp.where(tight, change, dy), jnp.where(tight, rise, 0))
 
 
+def _spectraplex(
+    domain: sets.Spectraplex, point: PyTree, guess: jax.Array
+) -> tuple[PyTree, jax.Array]:
+    y = hermitian_part(as_square(point))
+    scaled, largest = rescale(lax.stop_gradient(y))
+    values, vectors = jnp.linalg.eigh(scaled, symmetrize_input=False)
+    values *= safe_scale(largest)
+    # Zero, but with the derivative of `y` in its eigenbasis: that of `eigh` is infinite at a tie.
+    change = matmul(vectors.conj().T, matmul(y - lax.stop_gradient(y), vectors))
+    radius = real_like(domain.radius, y)
+    kept, threshold = _lower(domain, values + jnp.diagonal(change).real, radius, guess)
+    both = (kept[:, None] > 0) & (kept > 0)
+    slopes = jnp.where(both, 1, _share(kept[:, None] - kept, values[:, None] - values))
+    core = jnp.where(jnp.eye(len(y), dtype=bool), kept, slopes * change)
+    nearest = matmul(vectors, matmul(core, vectors.conj().T))
+    return from_matrix(hermitian_part(nearest), point), threshold
+
+
 _PROJECTIONS: dict[type, Projection] = {
     sets.L1Ball: _l1_ball,
     sets.L2Ball: _l2_ball,
     sets.LinfBall: _linf_ball,
     sets.Box: _box,
     sets.Simplex: _simplex,
+    sets.UnitSimplex: _simplex,
     sets.NuclearBall: _nuclear_ball,
+    sets.Spectraplex: _spectraplex,
+    sets.UnitSpectraplex: _spectraplex,
 }

@@ -33,6 +33,7 @@ TRUTH = {
     "linf": (sets.LinfBall(1.0), lambda y: np.clip(y, -1, 1)),
     "box": (sets.Box(-0.5, 2.0), lambda y: np.clip(y, -0.5, 2)),
     "simplex": (sets.Simplex(1.0), by_sorting),
+    "unit simplex": (sets.UnitSimplex(1.0), lambda y: onto_l1(np.maximum(y, 0))),
     "nuclear": (sets.NuclearBall(1.0), onto_nuclear),
 }
 each_set = pytest.mark.parametrize("name", TRUTH)
@@ -48,7 +49,7 @@ def linear(x, g):
 def test_projection_is_the_nearest_point_from_any_guess(name, seed, power, guess):
     domain, truth = TRUTH[name]
     y = (np.random.default_rng(seed).normal(size=(5, 8)) * 10.0**power).astype("float32")
-    nearest, _ = jitted(domain, y, jnp.float32(guess))
+    nearest, _ = jitted(domain, y, [jnp.float32(guess)])
     np.testing.assert_allclose(nearest, truth(y.astype(float)), atol=2e-5)
 
 
@@ -56,15 +57,15 @@ def test_projection_is_the_nearest_point_from_any_guess(name, seed, power, guess
 @pytest.mark.parametrize("fill", [0.0, 1.0, 1e30, -1e30])
 def test_ties_and_extreme_scales_stay_feasible(name, fill):
     domain, _ = TRUTH[name]
-    nearest, _ = jitted(domain, np.full((5, 8), fill, "float32"), jnp.float32(0))
+    nearest, _ = jitted(domain, np.full((5, 8), fill, "float32"), [jnp.float32(0)])
     assert domain.violation(nearest) < 1e-5
-    assert fill == 0 or jnp.abs(nearest).min() > 0.02
+    assert fill <= 0 or nearest.min() > 0.02
 
 
 def test_many_small_entries_beside_a_large_one():
     y = np.full(300_000, 2e-6, "float32")
     y[0] = 0.5
-    nearest, _ = jitted(sets.Simplex(), y, jnp.float32(0))
+    nearest, _ = jitted(sets.Simplex(), y, [jnp.float32(0)])
     np.testing.assert_allclose(nearest, by_sorting(y.astype(float)), rtol=5e-3)
 
 
@@ -91,16 +92,37 @@ def test_derivatives_match_finite_differences(name, kind, x64):
     @jax.jit
     def value(h):
         domain = type(TRUTH[name][0])(1.0 + h / 2)
-        return jnp.vdot(weights, project(domain, y + h * change, jnp.zeros(()))[0])
+        return jnp.vdot(weights, project(domain, y + h * change, [jnp.zeros(())])[0])
 
     np.testing.assert_allclose(jax.grad(value)(0.0), (value(1e-6) - value(-1e-6)) / 2e-6, rtol=1e-5)
+
+
+@pytest.mark.parametrize("kind", [sets.Spectraplex, sets.UnitSpectraplex])
+def test_spectraplex_and_its_derivative(kind, x64):
+    change, noise = np.random.default_rng(4).normal(size=(2, 4, 4))
+
+    def truth(y):
+        values, vectors = np.linalg.eigh((y + y.T) / 2)
+        unit = kind is sets.UnitSpectraplex
+        return (
+            vectors * (onto_l1(np.maximum(values, 0)) if unit else by_sorting(values)) @ vectors.T
+        )
+
+    ours = jax.jit(
+        lambda y: jax.jvp(lambda y: project(kind(), y, [jnp.zeros(())])[0], (y,), (change,))
+    )
+    for y in (noise, noise / 100, np.eye(4)):
+        nearest, slope = ours(y)
+        np.testing.assert_allclose(nearest, truth(y), atol=1e-12)
+        expected = (truth(y + 1e-6 * change) - truth(y - 1e-6 * change)) / 2e-6
+        np.testing.assert_allclose(slope, expected, atol=1e-6)
 
 
 @pytest.mark.parametrize("name", ["l1", "l2", "nuclear"])
 def test_complex_points(name):
     domain, truth = TRUTH[name]
     y = np.random.default_rng(2).normal(size=(3, 4, 2)) @ [1, 1j]
-    nearest, _ = jitted(domain, y.astype("complex64"), jnp.float32(0))
+    nearest, _ = jitted(domain, y.astype("complex64"), [jnp.float32(0)])
     np.testing.assert_allclose(nearest, truth(y), atol=1e-5)
 
 

@@ -1,0 +1,158 @@
+"""Methods that take one Frank-Wolfe step a round toward the regularised leader.
+
+That is the minimiser of all the linearised losses so far, plus a pull toward the first point x_1.
+Below, t counts from 1, D is the domain's diameter, and G bounds the gradients' Euclidean norm.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.tree_util import Partial
+
+from ofwjax._checks import check_range
+from ofwjax._tree import PyTree, Scalar, is_traced, pytree_class, real_like, static, widen
+from ofwjax.methods.kernel import frank_wolfe
+from ofwjax.methods.stochastic import decay
+from ofwjax.sets import Set, as_set
+
+
+class LeaderState(NamedTuple):
+    gradient_sum: PyTree
+    anchor: PyTree
+    pull: jax.Array
+
+
+@pytree_class
+class Leader:
+    """`d = (D / G) (sum of gradients) + pull (x - x_1)`.
+
+    Attributes:
+        pull: `pull(previous, t)` is round t's pull, given the last one; the first is given zero.
+        lagged: Whether the sum leaves out the round's own gradient.
+    """
+
+    domain: Set
+    gradient_bound: Scalar
+    pull: Partial
+    lagged: bool = static(default=False)
+
+    def __post_init__(self) -> None:
+        remedy = "It bounds the Euclidean norm of the gradients."
+        check_range("gradient_bound", self.gradient_bound, open_low=True, remedy=remedy)
+
+    def init(self, params: PyTree) -> LeaderState:
+        wide = widen(params)
+        zeros, anchor = jax.tree.map(jnp.zeros_like, wide), jax.tree.map(jnp.copy, wide)
+        return LeaderState(zeros, anchor, jnp.zeros((), float))
+
+    def update(
+        self, gradient: PyTree, state: LeaderState, params: PyTree, count: jax.Array, **extra: Any
+    ) -> tuple[PyTree, LeaderState]:
+        pull = jnp.asarray(self.pull(state.pull, count + 1.0), state.pull.dtype)
+        bound = jnp.where(self.gradient_bound > 0, self.gradient_bound, jnp.nan)
+        diameter = self.domain.diameter(params)
+
+        def direction(g: jax.Array, past: jax.Array, x: jax.Array, first: jax.Array) -> jax.Array:
+            total = past + (0 * g if self.lagged else g)  # a bad gradient still fails its own round
+            scaled = total / real_like(bound, g) * real_like(diameter, g)
+            return scaled + real_like(pull, g) * (x - first)
+
+        return (
+            jax.tree.map(direction, gradient, state.gradient_sum, widen(params), state.anchor),
+            LeaderState(jax.tree.map(jnp.add, state.gradient_sum, gradient), state.anchor, pull),
+        )
+
+
+def _hazan_pull(horizon: Scalar, previous: jax.Array, t: jax.Array) -> jax.Array:
+    return 4 * horizon**0.75
+
+
+def _weibel_pull(horizon: Scalar | None, previous: jax.Array, t: jax.Array) -> jax.Array:
+    return 2 * ((t if horizon is None else horizon) / 3) ** 0.75
+
+
+def _hazan_kale_pull(previous: jax.Array, t: jax.Array) -> jax.Array:
+    return previous + 2 * t**-0.25
+
+
+def _checked(horizon: Scalar) -> Scalar:
+    check_range("horizon", horizon, 1, remedy="It is the number of rounds.")
+    return 1.0 * horizon
+
+
+def hazan_leader(domain: Set, gradient_bound: Scalar, horizon: Scalar) -> Leader:
+    """The direction of online conditional gradient, divided by `eta G / D`."""
+    return Leader(domain, gradient_bound, Partial(_hazan_pull, _checked(horizon)), lagged=True)
+
+
+def online_conditional_gradient(
+    domain: Any, gradient_bound: Scalar, horizon: Scalar
+) -> optax.GradientTransformationExtraArgs:
+    """Online conditional gradient (Hazan, Introduction to Online Convex Optimization, chapter 7).
+
+        d = eta (g_1 + ... + g_(t-1)) + 2 (x - x_1),  with eta = D / (2 G T^(3/4))
+        x <- (1 - s) x + s LMO(d),  with s = min(1, 2 / sqrt(t))
+
+    For any convex losses, the static regret is at most 8 D G T^(3/4). As in the book, a gradient
+    counts only from the round after its own. Unlike the book's, this step stays put when d is zero,
+    as it is in the first round.
+
+    Args:
+        domain: A set that knows its diameter D, or a pytree of those.
+        gradient_bound: G, a bound on the Euclidean norm of the gradients.
+        horizon: The number of rounds T.
+
+    >>> from ofwjax import run, sets
+    >>> opt = online_conditional_gradient(sets.Box(0.0, 1.0), gradient_bound=1.0, horizon=3)
+    >>> run(opt, jnp.vdot, jnp.zeros(1), -jnp.ones((3, 1))).losses
+    Array([-0., -0., -1.], dtype=float32)
+    """
+    direction = hazan_leader(as_set(domain), gradient_bound, horizon)
+    return frank_wolfe(domain, direction, decay(2.0, 0.0, 0.5))
+
+
+def optimised_conditional_gradient(
+    domain: Any, gradient_bound: Scalar, horizon: Scalar | None = None
+) -> optax.GradientTransformationExtraArgs:
+    """Online conditional gradient as tuned by Weibel, Gaillard, Koolen and Taylor (2025).
+
+        d = eta (g_1 + ... + g_t) + (x - x_1),  with eta = (D / 2G) (3 / T)^(3/4)
+        x <- (1 - s) x + s LMO(d),  with s = min(1, sqrt(3 / T))
+
+    For any convex losses, the static regret is at most 1.755 G D T^(3/4). Without a horizon, t
+    takes the place of T, and the regret is at most 2.193 G D t^(3/4) in every round. The arguments
+    are those of `online_conditional_gradient`.
+
+    >>> from ofwjax import sets
+    >>> opt = optimised_conditional_gradient(sets.Box(0.0, 1.0), gradient_bound=1.0, horizon=12)
+    >>> x = jnp.zeros(1)
+    >>> opt.update(jnp.array([-1.0]), opt.init(x), x)[0]
+    Array([0.5], dtype=float32)
+    """
+    if horizon is None:
+        step_size = decay(3**0.5, 0.0, 0.5)
+    else:
+        horizon = _checked(horizon)
+        step_size = (jnp.minimum if is_traced(horizon) else min)(1.0, (3 / horizon) ** 0.5)
+    direction = Leader(as_set(domain), gradient_bound, Partial(_weibel_pull, horizon))
+    return frank_wolfe(domain, direction, step_size)
+
+
+def hazan_kale_ofw(domain: Any, gradient_bound: Scalar) -> optax.GradientTransformationExtraArgs:
+    """Online Frank-Wolfe for adversarial losses (Hazan and Kale, ICML 2012).
+
+        d = the gradient at x of the mean over r <= t of <g_r, x> + (G / D) r^(-1/4) |x - x_1|^2
+        x <- (1 - s) x + s LMO(d),  with s = 1 / sqrt(t)
+
+    For any convex losses, the static regret is O(T^(3/4)), and it needs no horizon. The constants
+    were not checked against the paper. The arguments are those of `online_conditional_gradient`.
+
+    >>> from ofwjax import sets
+    >>> opt, x = hazan_kale_ofw(sets.Box(0.0, 1.0), gradient_bound=1.0), jnp.zeros(1)
+    >>> opt.update(jnp.array([-1.0]), opt.init(x), x)[0]
+    Array([1.], dtype=float32)
+    """
+    direction = Leader(as_set(domain), gradient_bound, Partial(_hazan_kale_pull))
+    return frank_wolfe(domain, direction, decay(1.0, 0.0, 0.5))

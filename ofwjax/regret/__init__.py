@@ -1,0 +1,21 @@
+"""Regret with a certificate, the measures of change that bound it, and the bound itself."""
+
+from ofwjax.regret.bounds import constant_step_bound
+from ofwjax.regret.curves import Regret, dynamic, static
+from ofwjax.regret.variation import (
+    gradient_variation,
+    loss_variation,
+    loss_variation_lower,
+    path_length,
+)
+
+__all__ = [
+    "Regret",
+    "constant_step_bound",
+    "dynamic",
+    "gradient_variation",
+    "loss_variation",
+    "loss_variation_lower",
+    "path_length",
+    "static",
+]

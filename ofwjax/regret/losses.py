@@ -1,0 +1,141 @@
+"""The losses of a horizon, stored or generated, as functions of a point."""
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from ofwjax._checks import check_floating
+from ofwjax._compile import compiled
+from ofwjax._tree import PyTree, is_traced, pytree_class, size, widen
+from ofwjax.estimators import LossFn
+from ofwjax.runners.rounds import Generated
+from ofwjax.runners.run import as_array, count_rounds
+from ofwjax.sets import Set, as_set
+
+_CHUNK_ENTRIES = 2**18  # what a chunk of rounds may hold, so that it stays in the cache
+_CHUNK_ROUNDS = 256
+
+
+class Linearisation(NamedTuple):
+    """A loss at a point. `magnitude` is the size of what was summed to give `value`."""
+
+    value: jax.Array
+    gradient: PyTree
+    magnitude: jax.Array
+
+
+@pytree_class
+class Batches:
+    """The rounds of a stream, in any order."""
+
+    stream: PyTree
+    key: jax.Array | None
+
+    def __post_init__(self) -> None:
+        count_rounds(self.stream)
+        if isinstance(self.stream, Generated) and self.key is None:
+            raise ValueError("A generated stream needs a key: pass the one that `run` was given.")
+
+    @property
+    def rounds(self) -> int:
+        return count_rounds(self.stream)
+
+    def batch(self, t: jax.Array) -> PyTree:
+        """Round t's batch, as `run` sees it."""
+        if isinstance(self.stream, Generated):
+            assert self.key is not None
+            return self.stream.make_batch(jax.random.split(jax.random.fold_in(self.key, t))[1], t)
+        return jax.tree.map(lambda a: lax.dynamic_index_in_dim(a, t, keepdims=False), self.stream)
+
+
+@pytree_class
+class Losses(Batches):
+    """`loss_fn(x, batch)` for each round of a stream."""
+
+    loss_fn: LossFn
+
+    def width(self, x: PyTree) -> int:
+        """About how many entries one round's loss reads."""
+        batch = jax.tree.leaves(jax.eval_shape(self.batch, jnp.int32(0)))
+        return max(size(x), sum(math.prod(leaf.shape) for leaf in batch), 1)
+
+    def value(self, x: PyTree, batch: PyTree) -> jax.Array:
+        """The loss, in the real dtype of the point."""
+        value = self.loss_fn(x, batch)
+        if jnp.ndim(value):
+            raise TypeError(f"loss_fn must return one number, got shape {jnp.shape(value)}.")
+        return jnp.asarray(value, real_dtype(x))
+
+    def linearise(self, x: PyTree, batch: PyTree) -> Linearisation:
+        """One round's loss at x."""
+        value, gradient = jax.value_and_grad(self.value)(x, batch)
+        return Linearisation(value, jax.tree.map(jnp.conj, gradient), jnp.abs(value))
+
+    def linearise_total(self, x: PyTree) -> Linearisation:
+        """The sum of all the losses at x, a chunk of rounds at a time."""
+
+        def chunk_loss(x: PyTree, first: jax.Array) -> tuple[jax.Array, jax.Array]:
+            values = self._chunk(x, first)
+            return values.sum(), jnp.abs(values).sum()
+
+        def add(carry: tuple[PyTree, PyTree], first: jax.Array) -> tuple[Any, None]:
+            (value, magnitude), gradient = jax.value_and_grad(chunk_loss, has_aux=True)(x, first)
+            term = Linearisation(value, jax.tree.map(jnp.conj, gradient), magnitude)
+            # Kahan's summation: regret is a small difference of long sums.
+            before, excess = carry
+            term = jax.tree.map(jnp.subtract, term, excess)
+            after = jax.tree.map(jnp.add, before, term)
+            return (after, jax.tree.map(lambda a, b, t: (a - b) - t, after, before, term)), None
+
+        zero = jnp.zeros((), real_dtype(x))
+        nothing = Linearisation(zero, jax.tree.map(jnp.zeros_like, x), zero)
+        return lax.scan(add, (nothing, nothing), self._chunk_starts(x))[0][0]
+
+    def values(self, x: PyTree) -> jax.Array:
+        """Every round's loss at x."""
+        chunks = lax.map(lambda first: self._chunk(x, first), self._chunk_starts(x))
+        return jnp.append(chunks[:-1], chunks[-1, chunks.size - self.rounds :])
+
+    def _chunk_length(self, x: PyTree) -> int:
+        return max(1, min(_CHUNK_ENTRIES // self.width(x), _CHUNK_ROUNDS, self.rounds))
+
+    def _chunk_starts(self, x: PyTree) -> jax.Array:
+        return jnp.arange(0, self.rounds, self._chunk_length(x), dtype=jnp.int32)
+
+    def _chunk(self, x: PyTree, first: jax.Array) -> jax.Array:
+        """A chunk's losses. The last reaches back to be full, with zeros for what it repeats."""
+        length = self._chunk_length(x)
+        start = jnp.minimum(first, self.rounds - length)
+        numbers = start + jnp.arange(length, dtype=jnp.int32)
+        if isinstance(self.stream, Generated):
+            batches = jax.vmap(self.batch)(numbers)
+        else:
+            batches = jax.tree.map(
+                lambda a: lax.dynamic_slice_in_dim(a, start, length), self.stream
+            )
+        return jnp.where(numbers >= first, jax.vmap(self.value, (None, 0))(x, batches), 0)
+
+
+def real_dtype(x: PyTree) -> Any:
+    """The dtype of a loss at x, which has been widened."""
+    return jnp.finfo(jnp.result_type(*jax.tree.leaves(x))).dtype
+
+
+def prepare(domain: Any, params: PyTree) -> tuple[Set, PyTree]:
+    """The domain as a set, and a checked point of it in at least float32."""
+    check_floating(params)
+    domain, params = as_set(domain), jax.tree.map(as_array, params)
+    feasible = _admits(domain, params)
+    if not is_traced(feasible) and not feasible:
+        raise ValueError(
+            "params is outside the domain. Pass any feasible point, such as domain.start(params)."
+        )
+    return domain, widen(params)
+
+
+@compiled
+def _admits(domain: Set, params: PyTree) -> jax.Array:
+    return domain.admits(lax.stop_gradient(params))

@@ -1,0 +1,136 @@
+"""Gradient steps that stay in the domain, for the search for a comparator.
+
+The oracle is enough: a `Hull` keeps a few of its vertices and steps within their convex hull. That
+converges linearly where plain Frank-Wolfe steps zigzag. A factor with a closed-form projection
+takes that as a shortcut. Certificates do not depend on which is used.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from ofwjax._tree import PyTree, ravel, real_like, size
+from ofwjax.linalg.products import matmul
+from ofwjax.linalg.reductions import argmin
+from ofwjax.methods import factors
+from ofwjax.methods.projections import has_projection, init_threshold, project
+from ofwjax.regret.arithmetic import difference
+from ofwjax.sets import Set
+
+_MAX_ATOMS = 64
+_MAX_HULL_ENTRIES = 2**24
+
+
+class Projector(NamedTuple):
+    """A point that steps by projection."""
+
+    point: PyTree
+    threshold: PyTree
+
+    def learn(self, factor: Set, gradient: PyTree) -> "Projector":
+        return self
+
+    def step(self, factor: Set, slope: PyTree) -> "Projector":
+        return Projector(*project(factor, difference(self.point, slope), self.threshold))
+
+    def go_home(self, home: PyTree) -> "Projector":
+        return self._replace(point=home)
+
+
+class Hull(NamedTuple):
+    """A point as a convex combination of feasible atoms, of which the first is always home."""
+
+    point: PyTree
+    weights: jax.Array
+    atoms: jax.Array
+    distances: jax.Array  # squared, between each pair of atoms
+
+    def learn(self, factor: Set, gradient: PyTree) -> "Hull":
+        """Add the oracle's vertex, in the place of the lightest atom, which joins its nearest."""
+        _, weights, atoms, distances = self
+        places = jnp.arange(len(weights))
+        light = 1 + argmin(weights[1:])
+        near = argmin(jnp.where((places == 0) | (places == light), jnp.inf, distances[light]))
+        both = weights[light] + weights[near]
+        share = weights[light] / jnp.where(both > 0, both, 1)
+        merged = atoms[near] + share * (atoms[light] - atoms[near])
+        vertex, _ = ravel(factor.lmo(gradient))
+        atoms = atoms.at[near].set(merged).at[light].set(vertex)
+        for place, atom in (near, merged), (light, vertex):
+            row = (jnp.abs(atoms - atom) ** 2).sum(1)
+            distances = distances.at[place].set(row).at[:, place].set(row)
+        return Hull(self.point, weights.at[near].set(both).at[light].set(0), atoms, distances)
+
+    def step(self, factor: Set, slope: PyTree) -> "Hull":
+        """Project `point - slope` onto the hull."""
+        (x, unravel), (slope, _) = ravel(self.point), ravel(slope)
+        costs = (slope.conj() * (self.atoms - x)).real.sum(1)
+        weights = _shift_weights(self.weights, costs, self.distances)
+        x = matmul(weights.astype(x.dtype), self.atoms)
+        return self._replace(point=unravel(x), weights=weights)
+
+    def go_home(self, home: PyTree) -> "Hull":
+        return self._replace(point=home, weights=jnp.zeros_like(self.weights).at[0].set(1))
+
+
+def _shift_weights(weights: jax.Array, costs: jax.Array, distances: jax.Array) -> jax.Array:
+    """Minimise `<costs, change> + |the move that it makes|^2 / 2`, a pair of atoms at a time."""
+
+    def shift(search: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        weights, costs, _, gained, turn = search
+        receiver = argmin(costs)
+        excess, apart = costs - costs[receiver], distances[receiver]
+        amounts = jnp.where(excess < weights * apart, excess / apart, weights * (excess > 0))
+        gains = amounts * (2 * excess - amounts * apart)
+        donor = argmin(-gains)
+        places = jnp.arange(len(weights))
+        weights += amounts[donor] * (1.0 * (places == receiver) - (places == donor))
+        costs -= amounts[donor] / 2 * (apart - distances[donor])
+        return weights, costs, gains[donor], gained + gains[donor], turn + 1
+
+    zero = jnp.zeros((), costs.dtype)
+    weights, *_ = lax.while_loop(
+        lambda search: (search[2] > 1e-4 * search[3]) & (search[4] < 4 * len(weights)),
+        shift,
+        (weights, costs, zero + 1, zero, jnp.int32(0)),
+    )
+    return weights / weights.sum()
+
+
+def _start(factor: Set, home: PyTree) -> Projector | Hull:
+    if has_projection(factor):
+        return Projector(home, init_threshold(factor, home))
+    x, _ = ravel(home)
+    count = max(4, min(_MAX_ATOMS, size(home) + 4, _MAX_HULL_ENTRIES // size(home)))
+    zeros = jnp.zeros((count, count), x.real.dtype)
+    return Hull(home, zeros[0].at[0].set(1), jnp.tile(x, (count, 1)), zeros)
+
+
+class Walker(NamedTuple):
+    """A point of the domain, as one `Projector` or `Hull` for each factor."""
+
+    parts: list[Projector | Hull]
+
+    @classmethod
+    def start(cls, domain: Set, home: PyTree) -> "Walker":
+        return cls([_start(*pair) for pair in factors.split(domain, home)])
+
+    def point(self, like: PyTree) -> PyTree:
+        return factors.join([part.point for part in self.parts], like)
+
+    def learn(self, domain: Set, gradient: PyTree) -> "Walker":
+        """The same point, ready to step along this gradient."""
+        return Walker([part.learn(*pair) for part, pair in self._with(domain, gradient)])
+
+    def step(self, domain: Set, gradient: PyTree, length: jax.Array) -> "Walker":
+        """A projected gradient step, or the best that the known vertices allow."""
+        slope = jax.tree.map(lambda g: real_like(length, g) * g, gradient)
+        return Walker([part.step(*pair) for part, pair in self._with(domain, slope)])
+
+    def go_home(self, domain: Set, home: PyTree) -> "Walker":
+        return Walker([part.go_home(pair[1]) for part, pair in self._with(domain, home)])
+
+    def _with(self, domain: Set, tree: PyTree) -> zip:
+        return zip(self.parts, factors.split(domain, tree), strict=True)
