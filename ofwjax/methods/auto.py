@@ -1,11 +1,13 @@
 """Online Frank-Wolfe with nothing to tune: a family of trackers under exponential weights."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax import lax
 
 from ofwjax._checks import check_count
 from ofwjax._tree import PyTree, pytree_class, real_like, static, widen, working_dtype
@@ -21,10 +23,11 @@ from ofwjax.sets import Set, as_set
 # some even where there is none, and lets errors add up, which suits kinks and curved boundaries.
 _LEAKS = (0.8, 0.2)
 _LEAST_STIFFNESS = (0.0, 3.0)  # in units of the steepness
-_ASSUMED_STIFFNESS = (3.0, 3.0)  # the same, when the curvature is not measured
+_ASSUMED_STIFFNESS = (8.0, 1.5)  # the same, when the curvature is not measured
 
 _TREND_GAIN = 0.45  # times rho^2, as in a Kalman filter for a target of steady velocity
 _TREND_DECAY = 0.05  # times rho
+_REGROUPING = 0.1  # the share of the way to the mixture that a member of no weight goes in a round
 
 
 def ofw_auto(
@@ -42,7 +45,8 @@ def ofw_auto(
         w = LMO(d_i) - x_i,  s = clip(-<d_i, w> / (L |w|^2), 0, 1)
         x_i <- x_i + s w,  d_i <- d_i + L s w
 
-    The weights are exponential in the linearised losses <g, x_i>, and set their own rate and memory.
+    The weights are exponential in the linearised losses <g, x_i>, and set their own rate and
+    memory. Members of less than average weight are drawn a little toward the mixture.
 
     It holds by construction that every point is feasible, that only past rounds are used, and that
     rescaling the loss or the domain changes nothing but rounding. Its regret is only measured: see
@@ -94,6 +98,34 @@ def ladder(members: int, count: jax.Array) -> jax.Array:
     """Each member's rho. The rungs spread as the rounds pass, so no horizon is needed."""
     exponents = 0.75 * ((jnp.arange(members) + 0.5) / members) ** 1.3
     return (count + 100.0) ** -exponents
+
+
+def each_member(function: Callable[..., PyTree], *arguments: PyTree) -> PyTree:
+    """`vmap`, or on the CPU a loop, where one member's arrays stay in cache between the passes."""
+    if jax.default_backend() == "cpu":
+        return lax.map(lambda row: function(*row), arguments)
+    return jax.vmap(function)(*arguments)
+
+
+def regroup(members: Member, weights: jax.Array) -> tuple[PyTree, Member]:
+    """The mixture's point, and the members with the lighter ones drawn toward the mixture.
+
+    Otherwise a slow member would stay lost long after a switch that a quick one has followed.
+    """
+    pulls = _REGROUPING * jnp.maximum(1 - len(weights) * weights, 0)
+
+    def mean(rows: jax.Array) -> jax.Array:
+        # Summing differences keeps equal rows exact, though the weights' sum is rounded.
+        terms = (real_like(weights[i], rows) * (rows[i] - rows[0]) for i in range(1, len(rows)))
+        return rows[0] + sum(terms)
+
+    def drawn(rows: jax.Array, centre: jax.Array) -> jax.Array:
+        return rows + real_like(pulls, rows).reshape(-1, *[1] * centre.ndim) * (centre - rows)
+
+    arrays = members.point, members.forecast
+    centres = jax.tree.map(mean, arrays)
+    point, forecast = jax.tree.map(drawn, arrays, centres)
+    return centres[0], members._replace(point=point, forecast=forecast)
 
 
 @pytree_class
@@ -157,7 +189,8 @@ class Auto:
             return real_like(np.resize(pair[::-1], self.members)[::-1], scales.length)
 
         least = alternating(_ASSUMED_STIFFNESS if self.one_gradient else _LEAST_STIFFNESS)
-        members, losses, sound, unconverged = jax.vmap(follow)(
+        members, losses, sound, unconverged = each_member(
+            follow,
             members,
             real_like(ladder(self.members, state.count), scales.length),
             alternating(_LEAKS),
@@ -165,14 +198,11 @@ class Auto:
         )
         mixture = reweigh(mixture, real_like(losses, scales.length))
         weights = mixture.weights()
+        centre, members = regroup(members, weights)
         state = state._replace(
             direction_state=Family(members, mixture, scales),
             sound=sound.all() & jnp.isfinite(weights.sum()),
             unconverged=state.unconverged + unconverged.sum(dtype=state.unconverged.dtype),
         )
-
-        def toward_mixture(points: jax.Array, x: jax.Array) -> jax.Array:
-            return sum(real_like(w, x) * (p - x) for w, p in zip(weights, points, strict=True))
-
-        way = jax.tree.map(toward_mixture, members.point, played)
+        way = jax.tree.map(jnp.subtract, centre, played)
         return advance(way, jnp.ones_like(scales.length), params, state)
