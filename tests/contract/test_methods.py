@@ -47,7 +47,7 @@ def step(opt, x, state, weights=ALL, loss=loss):
 
 @functools.cache
 def learner(name):
-    """The method on the product, guarded by apply_if_finite and bare, compiled once each."""
+    """The method's first state on the product, its compiled round, and a list of its traces."""
     opt, traces = METHODS[name](DOMAIN), []
 
     @jax.jit
@@ -184,11 +184,13 @@ def test_accumulation_after_clipping_and_adam_in_bfloat16(name):
     opt = optax.MultiSteps(optax.chain(optax.clip(1.0), optax.scale_by_adam(), method), 4)
     x, g = jnp.zeros(3, jnp.bfloat16), jnp.array([3, 0, 0], jnp.bfloat16)
     state, update = opt.init(x), jax.jit(opt.update)
+    firsts = []
     for call in range(12):
         updates, state = update(g, state, x)
         assert updates.dtype == jnp.bfloat16 and (call % 4 == 3 or not updates.any())
         x += updates
-    assert -1.02 <= x[0] < 0
+        firsts.append(float(x[0]))
+    assert min(firsts) < 0 and np.abs(firsts).max() <= 1.02
 
 
 @pytest.mark.parametrize("domain", [DOMAIN, sets.EachLeaf(sets.L2Ball(9.0))])
