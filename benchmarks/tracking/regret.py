@@ -100,7 +100,9 @@ def groups(quick, data):
 
 @functools.partial(jax.jit, static_argnums=(0, 2))
 def play_all(contestants, domain, loss, stacked):
-    return jax.lax.map(functools.partial(contestants, domain, loss), stacked)
+    # The baselines' grids are wide enough to fill the vector units, and would not fit if batched.
+    batch_size = None if contestants is baselines else len(stacked.seen)
+    return jax.lax.map(functools.partial(contestants, domain, loss), stacked, batch_size=batch_size)
 
 
 def measure(contestants, quick, data):

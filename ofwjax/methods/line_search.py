@@ -76,7 +76,9 @@ def backtrack(slope_at: Callable[[jax.Array], jax.Array], gap: jax.Array) -> jax
         step_size, _, trials = trial
         slope = lax.stop_gradient(slope_at(step_size)).astype(gap.dtype)
         found = slope <= _LEVEL * gap
-        shrink = jnp.where(jnp.isfinite(slope), jnp.clip(gap / (gap + slope), 1 / 16, 0.9), 0.5)
+        # The secant is exact on a quadratic. Elsewhere it may leap or creep, hence the limits.
+        secant = jnp.clip(gap / (gap + slope), 1 / 16, jnp.where(trials < 4, 1, 0.8))
+        shrink = jnp.where(jnp.isfinite(slope), secant, 0.5)
         return jnp.where(found, step_size, shrink * step_size), found, trials + 1
 
     step_size, found, _ = lax.while_loop(

@@ -1,0 +1,157 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import ofwjax
+from ofwjax import sets
+from ofwjax.methods import auto, mixture
+from ofwjax.methods.auto import ofw_auto
+
+ROUNDS, SIZE = 600, 8
+BALL, START = sets.L1Ball(1.0), np.zeros(SIZE, "float32")
+
+
+def loss(x, batch):
+    target, unit, factor, constant = batch
+    return factor * jnp.sum((x / unit - target) ** 2) + constant
+
+
+def stream(targets, unit=1.0, factor=1.0, constant=0.0):
+    scales = (np.full(len(targets), scale, "float32") for scale in (unit, factor, constant))
+    return targets.astype("float32"), *scales
+
+
+def targets(period, noise, seed=0):
+    """Feasible targets, and the noisy ones that the learner sees."""
+    rng = np.random.default_rng(seed)
+    clean = np.zeros((ROUNDS, SIZE))
+    clean[:, :3] = (
+        np.sin(np.arange(ROUNDS)[:, None] * 2 * np.pi / period + rng.uniform(0, 6, 3)) / 3
+    )
+    return clean, clean + noise * rng.normal(size=clean.shape)
+
+
+def play(opt, stream):
+    metrics = {"x": ofwjax.metrics.iterate, "gap": ofwjax.metrics.gap}
+    return ofwjax.run(opt, loss, START, stream, metrics=metrics).metrics
+
+
+@jax.jit
+def regret_of_best_pair(clean, stream):
+    def regret(step_size, rho):
+        return jnp.sum((play(ofwjax.ofw_inexact(BALL, step_size, rho), stream)["x"] - clean) ** 2)
+
+    grid = jnp.meshgrid(2.0 ** -jnp.arange(10), 3.0 ** -jnp.arange(5))
+    return jax.vmap(regret)(*map(jnp.ravel, grid)).min()
+
+
+@pytest.mark.parametrize("one_gradient", [False, True])
+@pytest.mark.parametrize("noise", [0.0, 0.1])
+@pytest.mark.parametrize("period", [1e9, 1000, 150])
+def test_beats_the_best_pair_in_hindsight(period, noise, one_gradient):
+    clean, seen = targets(period, noise)
+    points = play(ofw_auto(BALL, one_gradient=one_gradient), stream(seen))["x"]
+    share = 0.9 if one_gradient else 0.7
+    assert np.sum((points - clean) ** 2) < share * regret_of_best_pair(clean, stream(seen))
+
+
+@pytest.mark.parametrize("one_gradient", [False, True])
+@pytest.mark.parametrize(
+    "scales",
+    [(1e20, 1, 0), (1e-20, 1, 0), (1, 1e20, 0), (1, 1e-20, 0), (1, 1, 1e9), (1e9, 1e-9, 0)],
+)
+def test_units_change_nothing(scales, one_gradient):
+    _, seen = targets(300, 0.1)
+    plain = play(ofw_auto(BALL, one_gradient=one_gradient), stream(seen))["x"]
+    opt = ofw_auto(sets.L1Ball(1.0 * scales[0]), one_gradient=one_gradient)
+    scaled = play(opt, stream(seen, *scales))["x"] / np.float32(scales[0])
+    # Rounding tips a choice of vertex sooner or later, and the runs then agree only on average.
+    np.testing.assert_allclose(scaled[:20], plain[:20], atol=1e-4)
+    assert np.abs(scaled - plain).mean() < 0.02
+
+
+@given(st.integers(0, 1000), st.integers(1, ROUNDS - 2), st.floats(0, 10))
+def test_is_feasible_and_causal(seed, cut, noise):
+    _, seen = targets(100, noise, seed)
+    points = play(ofw_auto(BALL), stream(seen))["x"]
+    assert np.abs(points).sum(axis=1).max() <= 1 + 1e-5
+    seen[cut:] += 5
+    changed = play(ofw_auto(BALL), stream(seen))["x"]
+    np.testing.assert_array_equal(changed[: cut + 1], points[: cut + 1])
+
+
+def test_the_gap_is_that_of_the_played_point():
+    _, seen = targets(300, 0.1)
+    played = play(ofw_auto(BALL), stream(seen))
+    gradients = 2 * (np.asarray(played["x"]) - seen)
+    expected = np.sum(gradients * played["x"], axis=1) + np.abs(gradients).max(axis=1)
+    np.testing.assert_allclose(played["gap"], expected, atol=1e-5)
+
+
+def test_measures_the_curvature_through_noise():
+    _, seen = targets(300, 5.0)
+    state = ofwjax.run(ofw_auto(BALL), loss, START, stream(seen, factor=3.5)).state
+    scales = state.direction_state.scales
+    np.testing.assert_allclose(scales.stiffness() / scales.length, 7.0, rtol=0.02)
+
+
+def test_a_zero_gradient_from_the_start_moves_nothing():
+    start = jnp.array([0.1, 0.7, 0.2])
+    result = ofwjax.run(ofw_auto(sets.Simplex()), lambda x, t: t * x[0], start, jnp.zeros(20))
+    np.testing.assert_array_equal(result.params, start)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "rounds", "error"), [("float32", 200_000, 1e-4), ("bfloat16", 3000, 2e-2)]
+)
+def test_a_long_run_stays_on_the_simplex(dtype, rounds, error):
+    seen = np.array([0.8, 0.4, -0.3]) + np.random.default_rng(0).normal(size=(rounds, 3))
+    domain = sets.Simplex()
+    x = ofwjax.run(ofw_auto(domain), loss, domain.start(jnp.zeros(3, dtype)), stream(seen)).params
+    assert x.dtype == dtype and domain.violation(x) < error
+    np.testing.assert_allclose(np.asarray(x, float), [0.7, 0.3, 0.0], atol=0.15)
+
+
+def test_needs_only_an_oracle_and_vmap_agrees_with_the_loop(monkeypatch):
+    _, seen = targets(300, 0.1)
+    expected = play(ofw_auto(BALL), stream(seen))["x"][:20]
+    monkeypatch.setattr(auto, "each_member", lambda f, *arguments: jax.vmap(f)(*arguments))
+    points = play(ofw_auto(sets.Custom(lambda d: BALL.lmo(d))), stream(seen[:20]))["x"]
+    np.testing.assert_allclose(points, expected, atol=1e-5)
+
+
+@jax.jit
+def mixture_weights(losses):
+    def step(state, row):
+        return mixture.reweigh(state, row), state.weights()
+
+    return jax.lax.scan(step, mixture.init_mixture(4, jnp.float32), losses)[1]
+
+
+@given(st.integers(0, 1000), st.integers(-20, 20))
+def test_the_weights_follow_a_leader_that_changes(seed, exponent):
+    losses = np.random.default_rng(seed).normal(size=(2000, 4))
+    losses[:1000, 0] -= 1
+    losses[1000:, 3] -= 1
+    weights = np.asarray(mixture_weights(losses * 10.0**exponent))
+    np.testing.assert_allclose(weights.sum(axis=1), 1, atol=1e-5)
+    # Weights that never forget would stay with the first leader, and lose about 1,000 more.
+    assert np.sum(weights * losses) < losses[:1000, 0].sum() + losses[1000:, 3].sum() + 300
+
+
+def test_bad_input():
+    with pytest.raises(ValueError, match="members"):
+        ofw_auto(BALL, members=0)
+    with pytest.raises(TypeError, match="True or False"):
+        ofw_auto(BALL, one_gradient="yes")
+    params = {"a": jnp.zeros(2), "b": jnp.zeros(2)}
+    opt = ofw_auto(BALL, members=1)
+    with pytest.raises(TypeError, match="one_gradient=True"):
+        opt.update(params, opt.init(params), params)
+    masked = optax.masked(opt, {"a": True, "b": False})
+    with pytest.raises(ValueError, match="one_gradient=True"):
+        masked.update(params, masked.init(params), params, value_fn=optax.tree.sum)
