@@ -101,23 +101,24 @@ class Solver:
     def solve(self, walker: Walker, length: jax.Array) -> Search:
         """Search from `walker`, with a first step of about `length`, or of any if that is zero."""
 
-        def cycle(loop: tuple[Search, jax.Array]) -> tuple[Search, jax.Array]:
-            search, epoch = self._descend(loop[0]), loop[1]
+        def cycle(loop: tuple) -> tuple:
+            search, epoch, steepness = loop
+            search = self._descend(search)
+            # Descent can come to rest on the gentle side of a kink; the last epoch saw both.
+            search = search._replace(steepness=jnp.maximum(search.steepness, steepness))
             # A loop of at most one turn: under vmap, a cond would always take both branches.
             search, _ = lax.while_loop(
                 lambda loop: loop[1] & self._unfinished(loop[0]),
                 lambda loop: (self._average(loop[0], epoch), False),
                 (search, True),
             )
-            return search, epoch + epoch // 2
+            return search, epoch + epoch // 2, search.steepness
 
-        return lax.while_loop(
-            lambda loop: self._unfinished(
-                loop[0], jnp.where(loop[1] > _FIRST_EPOCH, 1, self.polish)
-            ),
-            cycle,
-            (self._begin(walker, length), jnp.int32(_FIRST_EPOCH)),
-        )[0]
+        def going(loop: tuple) -> jax.Array:
+            return self._unfinished(loop[0], jnp.where(loop[1] > _FIRST_EPOCH, 1, self.polish))
+
+        start = self._begin(walker, length), jnp.int32(_FIRST_EPOCH), jnp.zeros_like(length)
+        return lax.while_loop(going, cycle, start)[0]
 
     def _begin(self, walker: Walker, length: jax.Array) -> Search:
         """Linearise at the walker, or at home if the loss has no finite gradient there."""

@@ -1,0 +1,1 @@
+"""The experiments of "Projection Free Dynamic Online Learning", and of the papers it cites."""
