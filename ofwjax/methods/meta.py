@@ -14,6 +14,7 @@ from ofwjax._tree import PyTree, Scalar, is_traced, pytree_class, ravel, real_li
 from ofwjax.linalg import noise
 from ofwjax.linalg.products import inner
 from ofwjax.linalg.reductions import max_magnitude, norm
+from ofwjax.methods import factors
 from ofwjax.methods.directions import Average
 from ofwjax.methods.kernel import FrankWolfeState, advance, aim, init_state, transformation
 from ofwjax.methods.stochastic import decay
@@ -26,7 +27,7 @@ class Learner(NamedTuple):
 
     vertex: PyTree
     charge_sum: PyTree
-    charge_size: jax.Array  # the root of the sum of the charges' squared norms
+    charge_size: jax.Array  # for each factor, the root of the sum of the charges' squared norms
 
 
 class MetaState(NamedTuple):
@@ -46,7 +47,8 @@ class MetaFrankWolfe:
 
     def init(self, params: PyTree) -> FrankWolfeState:
         wide = widen(params)
-        learner = Learner(wide, jax.tree.map(jnp.zeros_like, wide), jnp.zeros((), float))
+        sizes = jnp.zeros(len(factors.split(self.domain, params)), float)
+        learner = Learner(wide, jax.tree.map(jnp.zeros_like, wide), sizes)
         memory = MetaState(self._for_each(learner), jax.tree.map(jnp.copy, wide))
         state = init_state(self.domain, params, memory)
         # Each round aims at a whole new point, so rounding errors do not add up.
@@ -88,11 +90,14 @@ class MetaFrankWolfe:
     ) -> tuple[Learner, FrankWolfeState]:
         """Charge one learner a linear loss, and find its next vertex."""
         charge_sum = jax.tree.map(jnp.add, learner.charge_sum, charge)
-        length = lax.stop_gradient(norm(ravel(charge)[0])).astype(learner.charge_size.dtype)
-        charge_size = jnp.hypot(learner.charge_size, length)
-        total, unravel = ravel(charge_sum)
-        side = real_like(self.perturbation * charge_size * math.sqrt(12 / total.size), total)
-        direction = unravel(total + side * (noise.uniform(seed, total.shape, total.dtype) - 0.5))
+        lengths = [norm(ravel(part)[0]) for _, part in factors.split(self.domain, charge)]
+        lengths = lax.stop_gradient(jnp.asarray(lengths, learner.charge_size.dtype))
+        charge_size = jnp.hypot(learner.charge_size, lengths)
+        parts = [
+            _perturbed(part, self.perturbation * charge_size[k], seed * len(charge_size) + k)
+            for k, (_, part) in enumerate(factors.split(self.domain, charge_sum))
+        ]
+        direction = factors.join(parts, charge_sum)
         way, state = aim(self.domain, direction, learner.vertex, state)
         return Learner(jax.tree.map(jnp.add, learner.vertex, way), charge_sum, charge_size), state
 
@@ -105,6 +110,13 @@ class MetaFrankWolfe:
 
     def _for_each(self, tree: PyTree) -> PyTree:
         return jax.tree.map(lambda a: jnp.broadcast_to(a, (self.learners, *jnp.shape(a))), tree)
+
+
+def _perturbed(tree: PyTree, size: jax.Array, seed: jax.Array) -> PyTree:
+    """The tree plus noise that is uniform on a cube, with a mean squared norm of `size**2`."""
+    vector, unravel = ravel(tree)
+    side = real_like(size * math.sqrt(12 / vector.size), vector)
+    return unravel(vector + side * (noise.uniform(seed, vector.shape, vector.dtype) - 0.5))
 
 
 def _path(anchor: PyTree, vertices: PyTree) -> PyTree:
@@ -149,8 +161,8 @@ def meta_fw(
     takes K gradients, so `update` needs optax's `value_fn` keyword, and K oracle calls. The state
     holds 2K copies of the params.
 
-    The noise is uniform on a cube, and fresh in each round. Its norm is about
-    `sqrt(sum of |charge|^2)`, which stands in for the theory's G sqrt(T) and needs neither
+    The noise is uniform on a cube, and fresh in each round. In each factor of the domain its norm
+    is about `sqrt(sum of |charge|^2)`, which stands in for the theory's G sqrt(T) and needs neither
     constant. A learner's vertex is x_1 until it has been charged something.
 
     Args:

@@ -118,7 +118,8 @@ def static(
 def _check_like(known: PyTree, params: PyTree, *leading: int) -> None:
     wanted = [(*leading, *jnp.shape(leaf)) for leaf in jax.tree.leaves(params)]
     given = [jnp.shape(leaf) for leaf in jax.tree.leaves(known)]
-    if given != wanted or jax.tree.structure(known) != jax.tree.structure(params):
+    structures = {jax.tree.structure(tree) for tree in (known, params)}
+    if given != wanted or len(structures) > 1:
         raise ValueError(
             f"A comparator must be a pytree like the params, with shapes {wanted}; got {given}."
         )

@@ -20,7 +20,7 @@ from ofwjax.sets.matrices import eigenvalues
 def least(domain: sets.Set, direction: PyTree) -> tuple[jax.Array, jax.Array]:
     """The minimum of <direction, v> over the domain, and the size of the terms that gave it."""
     values, sizes = zip(*(_least(*pair) for pair in factors.split(domain, direction)), strict=True)
-    return sum(values), sum(sizes)
+    return jnp.asarray(sum(values)), jnp.asarray(sum(sizes))
 
 
 def _least(factor: sets.Set, direction: PyTree) -> tuple[jax.Array, jax.Array]:

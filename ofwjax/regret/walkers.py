@@ -78,7 +78,7 @@ class Hull(NamedTuple):
 def _shift_weights(weights: jax.Array, costs: jax.Array, distances: jax.Array) -> jax.Array:
     """Minimise `<costs, change> + |the move that it makes|^2 / 2`, a pair of atoms at a time."""
 
-    def shift(search: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+    def shift(search: tuple) -> tuple:
         weights, costs, _, gained, turn = search
         receiver = argmin(costs)
         excess, apart = costs - costs[receiver], distances[receiver]
@@ -103,7 +103,7 @@ def _start(factor: Set, home: PyTree) -> Projector | Hull:
     if has_projection(factor):
         return Projector(home, init_threshold(factor, home))
     x, _ = ravel(home)
-    count = max(4, min(_MAX_ATOMS, size(home) + 4, _MAX_HULL_ENTRIES // size(home)))
+    count = max(4, min(_MAX_ATOMS, 2 * size(home) + 16, _MAX_HULL_ENTRIES // size(home)))
     zeros = jnp.zeros((count, count), x.real.dtype)
     return Hull(home, zeros[0].at[0].set(1), jnp.tile(x, (count, 1)), zeros)
 

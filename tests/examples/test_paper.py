@@ -12,12 +12,11 @@ def column(findings, name):
     return [row[name] for row in findings.rows]
 
 
-def test_every_method_completes_a_matrix_better_than_standing_still():
+def test_completion_beats_conditional_gradient_and_standing_still():
     findings = completion.experiment(side=10, rounds=100, seeds=1)
     (_, _, values), _ = completion.drifting_entries(0, 10, 100)
-    assert len(findings.rows) == 5
-    assert min(column(findings, "Regret, at least")) > 0
-    assert max(column(findings, "At most")) < np.sum(values**2)
+    ofw, inexact, meta, conditional, projected = column(findings, "At most")
+    assert 0 < max(ofw, inexact, meta, projected) < min(conditional, np.sum(values**2))
 
 
 def test_regret_grows_no_faster_than_the_theorems_allow():

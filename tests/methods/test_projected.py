@@ -69,7 +69,7 @@ def test_many_small_entries_beside_a_large_one():
     np.testing.assert_allclose(nearest, by_sorting(y.astype(float)), rtol=5e-3)
 
 
-@each_set
+@pytest.mark.parametrize("name", ["l1", "l2", "simplex", "nuclear"])
 def test_a_horizon_matches_a_numpy_loop(name):
     domain, truth = TRUTH[name]
     gradients = np.random.default_rng(0).normal(size=(30, 7, 4)).astype("float32")
@@ -139,7 +139,7 @@ def test_a_product_projects_each_factor():
     np.testing.assert_allclose(x["b"]["d"], onto_l1(-d), atol=1e-5)
 
 
-@each_set
+@pytest.mark.parametrize("name", ["box", "simplex", "nuclear"])
 def test_a_bad_gradient_is_named(name):
     domain, _ = TRUTH[name]
     opt, gradients = projected_descent(domain, 0.1), np.ones((5, 2, 2), "float32")

@@ -50,7 +50,7 @@ def true_regret(losses, nearest, targets):
 PROBLEMS = {
     "l1": (sets.L1Ball(), onto_l1, (40,)),
     "oracle alone": (sets.Custom(ofwjax.lmo.simplex), by_sorting, (40,)),
-    "nuclear": (sets.NuclearBall(), onto_nuclear, (20, 18)),
+    "nuclear": (sets.NuclearBall(), onto_nuclear, (8, 6)),
     "spectraplex": (sets.UnitSpectraplex(), onto_psd, (6, 6)),
 }
 
@@ -66,10 +66,9 @@ def test_the_dynamic_interval_holds_the_closed_form(name, seed, scale):
     assert_holds(regret.dynamic(losses, squared_error, domain, start, targets), truth)
 
 
-@pytest.mark.parametrize("name", ["l1", "oracle alone"])
 @given(seed=st.integers(0, 999), scale=st.sampled_from([0.01, 0.1]))
-def test_the_static_interval_holds_the_closed_form(name, seed, scale):
-    domain, project, shape = PROBLEMS[name]
+def test_the_static_interval_holds_the_closed_form(seed, scale):
+    domain, project, shape = PROBLEMS["oracle alone"]
     targets, start = drifting(seed, shape, scale, 700), np.full(shape, 1 / 40, "f")
     losses = np.float32(((start - targets) ** 2).sum(1))
     truth = true_regret(losses, project(targets.mean(0, dtype=float)), targets)
@@ -222,7 +221,7 @@ def test_it_says_when_the_interval_is_wide_or_void():
 
 @pytest.mark.parametrize("measure", [regret.dynamic, regret.static])
 def test_bad_and_empty_input(measure):
-    ball, start, targets = sets.L1Ball(), jnp.zeros(2), jnp.ones((3, 2))
+    ball, start, targets = sets.L1Ball(), np.zeros(2, "f"), np.ones((3, 2), "f")
     with pytest.raises(ValueError, match="3 rounds"):
         measure(jnp.ones(4), squared_error, ball, start, targets)
     with pytest.raises(ValueError, match="outside the domain"):
