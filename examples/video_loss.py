@@ -15,22 +15,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from matplotlib.figure import Figure
-from PIL import Image
 
 import ofwjax
+from ofwjax.background import media, talk
+from ofwjax.background.talk import loss
 
 
 def load(folder):
-    paths = sorted(p for p in Path(folder).iterdir() if p.suffix.lower() in (".jpg", ".png"))
-    return np.stack([np.asarray(Image.open(path).convert("L")) for path in paths])
-
-
-def loss(x, frame):
-    return jnp.sum((frame - x) ** 2 + x**2 / 2)
+    return np.stack([media.read_image(path, "L", "A frame") for path in media.image_paths(folder)])
 
 
 def default_radius(frames):
-    return float(np.linalg.norm(2 / 3 * frames[0], "nuc")) / 2
+    return float(talk.default_radius(frames[0]))
 
 
 def learner(radius, rounds, fraction):
@@ -59,7 +55,7 @@ def main():
         rate = len(frames) / (time.perf_counter() - began)
         name = f"{fraction:.0%} of the gradient"
         print(f"{name}: cumulative loss {result.losses.sum():.5g}, {rate:,.0f} frames a second")
-        pictures[name] = 1.5 * result.params  # the loss's minimiser is a third too dark
+        pictures[name] = talk.BRIGHTEN * result.params
 
     figure = Figure(figsize=(12, 3.4), layout="constrained")
     for axis, (name, picture) in zip(figure.subplots(1, 3), pictures.items(), strict=True):

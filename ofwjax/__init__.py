@@ -1,26 +1,52 @@
 """Projection-free online optimisation in JAX."""
 
-from ofwjax import estimators, linalg, lmo, metrics, sets
+import importlib
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+from ofwjax import estimators, linalg, lmo, methods, metrics, sets
+from ofwjax.methods.auto import ofw_auto
+from ofwjax.methods.line_search import ofw_line_search
 from ofwjax.methods.ofw import ofw, ofw_inexact
 from ofwjax.runners.checkpoint import Checkpoint, CheckpointError
 from ofwjax.runners.rounds import Generated
 from ofwjax.runners.run import Result, run
 from ofwjax.runners.stream import run_stream
 from ofwjax.runners.sweep import sweep
+from ofwjax.runners.sweep_result import SweepResult
+
+if TYPE_CHECKING:
+    from ofwjax import background, completion, layers, plots, regret
 
 __all__ = [
     "Checkpoint",
     "CheckpointError",
     "Generated",
     "Result",
+    "SweepResult",
+    "background",
+    "completion",
     "estimators",
+    "layers",
     "linalg",
     "lmo",
+    "methods",
     "metrics",
     "ofw",
+    "ofw_auto",
     "ofw_inexact",
+    "ofw_line_search",
+    "plots",
+    "regret",
     "run",
     "run_stream",
     "sets",
     "sweep",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """Import the modules built on the core when they are first used."""
+    if name in __all__:
+        return importlib.import_module(f"ofwjax.{name}")
+    raise AttributeError(f"module 'ofwjax' has no attribute {name!r}")

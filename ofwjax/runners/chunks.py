@@ -41,12 +41,13 @@ def scan_chunks(
     """
     carry = copy(carry)
     for chunk, rounds in ahead(_resized(chunks, size)):
-        carry, outputs = _play_chunk(carry, kernel, chunk, np.int32(rounds))
+        carry, outputs = play_chunk(carry, kernel, chunk, np.int32(rounds))
         yield Played(carry, outputs, chunk, rounds)
 
 
 @partial(compiled, donate_first=True)
-def _play_chunk(carry: PyTree, kernel: Kernel, chunk: PyTree, stop: Any) -> tuple[PyTree, PyTree]:
+def play_chunk(carry: PyTree, kernel: Kernel, chunk: PyTree, stop: Any) -> tuple[PyTree, PyTree]:
+    """One call of a kernel, which takes the carry's buffers."""
     return kernel(carry, chunk, stop)
 
 

@@ -14,7 +14,7 @@ def to_host(tree: PyTree) -> PyTree:
     return jax.tree.map(lambda x: np.asarray(jax.random.key_data(x) if is_key(x) else x), tree)
 
 
-def from_host(array: np.ndarray, like: Any) -> Any:
+def from_host(array: Any, like: Any) -> Any:
     """Undo `to_host` for one leaf."""
     return jax.random.wrap_key_data(array, dtype=like.dtype) if is_key(like) else array
 

@@ -6,7 +6,7 @@ from operator import itemgetter
 from typing import TypeAlias
 
 import jax
-import numpy as np
+import jax.numpy as jnp
 import optax
 from jax.tree_util import Partial
 
@@ -103,14 +103,16 @@ def run_stream(
             if journal.store.due():
                 journal.save(Progress(carry, played, history, unconverged))
         if on_chunk and on_chunk(
-            Result(*copy(carry[:2]), losses, first_bad_round, missed, records)
+            Result(copy(carry[0]), copy(carry[1]), losses, first_bad_round, missed, records)
         ):
             break
     if journal and played:
         journal.save(Progress(carry, played, history, unconverged))
     report(-1, unconverged)
     losses, records = joined(history)
-    return jax.device_put(Result(*carry[:2], losses, np.int32(-1), np.int32(unconverged), records))
+    return jax.device_put(
+        Result(carry[0], carry[1], losses, jnp.int32(-1), jnp.int32(unconverged), records)
+    )
 
 
 def _play_chunk(game: Game, carry: PyTree, chunk: PyTree, stop: jax.Array) -> tuple[PyTree, PyTree]:

@@ -38,7 +38,8 @@ stream = jax.device_put(stream, NamedSharding(mesh, P(None, "rows")))
 result = ofwjax.run(opt, loss_fn, start, stream)
 np.testing.assert_allclose(result.params, plain.params, atol=1e-4)
 state = opt.init(start)
-for matrix in result.params, *(optax.tree.get(s, "averaged_gradient") for s in (state, result.state)):
+averages = [optax.tree.get(s, "averaged_gradient") for s in (state, result.state)]
+for matrix in result.params, *averages:
     assert matrix.sharding.is_equivalent_to(rows, 2), matrix.sharding
 program = jax.jit(opt.update).lower(start, state, start).compile().as_text()
 assert "all-reduce" in program and "f32[64,40]" not in program, "the matrix was gathered"

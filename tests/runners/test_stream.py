@@ -125,10 +125,11 @@ make_opt = lambda step_size: ofwjax.ofw_inexact(ofwjax.sets.L2Ball(), step_size,
 loss_fn = lambda x, target: jnp.sum((x - target) ** 2)
 
 def job(kind, checkpoint=None):
+    problem = loss_fn, jnp.zeros(5), stream
     if kind == "stream":
-        return ofwjax.run_stream(make_opt(0.1), loss_fn, jnp.zeros(5), stream, chunk_size=10, checkpoint=checkpoint)
+        return ofwjax.run_stream(make_opt(0.1), *problem, chunk_size=10, checkpoint=checkpoint)
     grid = {"step_size": np.linspace(0.01, 0.9, 60)}
-    return ofwjax.sweep(make_opt, loss_fn, jnp.zeros(5), stream, grid, memory=1, checkpoint=checkpoint)
+    return ofwjax.sweep(make_opt, *problem, grid, memory=1, checkpoint=checkpoint)
 
 if __name__ == "__main__":
     job(sys.argv[1], ofwjax.Checkpoint(sys.argv[2], every=0))

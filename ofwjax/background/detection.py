@@ -1,0 +1,105 @@
+"""One frame's round: fit its lighting, mark what moves, and learn when a window is full."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from ofwjax._scan import scan
+from ofwjax.background.learning import PERIOD, RANK, WINDOW, Model, Window, distance, learn, render
+from ofwjax.background.masks import clean_up
+from ofwjax.linalg.products import matmul
+
+_PROBES = 1024  # values of a frame that its lighting is fitted on
+_FLOOR = 0.3  # of the threshold, in standard deviations of the scene
+_SIGMAS = 4.0  # times the pixel's usual distance from the background
+_FRAME_SIGMAS = 4.0  # times this frame's typical error
+
+
+class State(NamedTuple):
+    model: Model
+    window: Window
+    seen: jax.Array
+
+
+def planar(frame: jax.Array) -> jax.Array:
+    """(height, width, channels) as (channels, height, width), along which every pass vectorises."""
+    return jnp.moveaxis(frame, -1, 0)
+
+
+def first_state(frame: jax.Array, fraction: float) -> State:
+    """Take the first frame for the background."""
+    image = planar(frame).astype(jnp.float32)
+    level = jnp.sqrt(jnp.mean(image**2))
+    blank = jnp.zeros(image.shape[1:], jnp.float32)
+    model = Model(
+        jnp.zeros((RANK, *image.shape), jnp.float32).at[0].set(image / jnp.maximum(level, 1e-3)),
+        jnp.zeros(RANK + 1, jnp.float32).at[0].set(level),
+        jnp.zeros((RANK, RANK), jnp.float32),
+        blank + 3,
+        blank,
+    )
+    window = Window(
+        jnp.zeros((WINDOW, *image.shape), jnp.uint8),
+        jnp.zeros((WINDOW, *blank.shape), bool),
+        jnp.zeros((WINDOW, RANK + 1), jnp.float32),
+    )
+    return State(model, window, jnp.int32(0))
+
+
+def _probes(images: jax.Array) -> jax.Array:
+    """Evenly scattered values of images (..., channels, height, width)."""
+    flat = images.reshape(*images.shape[:-3], -1)
+    positions = np.sort(np.arange(_PROBES) * 0.6180339887 % 1 * flat.shape[-1]).astype(np.int32)
+    return flat.at[..., positions].get(mode="promise_in_bounds").astype(jnp.float32)
+
+
+def _fit_lighting(model: Model, basis: jax.Array, values: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The frame's coefficients, by reweighted least squares, and its typical error."""
+    design = jnp.concatenate([basis, jnp.ones((1, _PROBES), jnp.float32)])
+    # A direction that has hardly been used may hardly change, whatever a passing object suggests.
+    ridge = jnp.diag(jnp.append(1e-3 + 100 / (jnp.diag(model.moments) + 1), 1e-1).at[0].set(1e-3))
+
+    def refit(_: int, fit: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        error = values - matmul(fit[0], design)
+        typical = jnp.exp(jnp.log(jnp.abs(error) + 0.5).mean())  # barely moved by outliers
+        weighted = design / (1 + (error / (3 * typical)) ** 2) ** 2
+        gram = (weighted[:, None] * design).sum(-1)
+        return fit[0] + jnp.linalg.solve(gram + ridge, matmul(weighted, error)), typical
+
+    return lax.fori_loop(0, 3, refit, (model.coefficients, jnp.float32(0)))
+
+
+def play_frames(
+    fraction: float, state: State, frames: jax.Array, stop: jax.Array
+) -> tuple[State, jax.Array]:
+    """The masks of the first `stop` frames of (frames, height, width, channels)."""
+
+    def play(state: State, frame: jax.Array) -> tuple[State, jax.Array]:
+        model, window, seen = state
+        image, basis = planar(frame), _probes(model.basis)
+        coefficients, typical = _fit_lighting(model, basis, _probes(image))
+        floor = jnp.maximum(_FLOOR * render(basis, coefficients).std(), _FRAME_SIGMAS * typical)
+        away = distance(image - render(model.basis, coefficients))
+        mask = clean_up(away > jnp.maximum(floor, _SIGMAS * model.noise))
+
+        latest, slot = Window(image, mask, coefficients), seen % PERIOD * WINDOW // PERIOD
+        window = jax.tree.map(
+            lambda ring, x: lax.dynamic_update_index_in_dim(ring, x, slot, 0), window, latest
+        )
+        # A loop that runs once or never: a cond would copy the model every frame.
+        _, model = lax.while_loop(
+            lambda turn: turn[0],
+            lambda turn: (jnp.bool_(False), learn(turn[1], window, seen + 1, fraction)),
+            ((seen + 1) % PERIOD == 0, model._replace(coefficients=coefficients)),
+        )
+        return State(model, window, seen + 1), mask
+
+    return scan(play, state, frames, stop)
+
+
+def background(state: State) -> jax.Array:
+    """The last frame's background, as (channels, height, width)."""
+    return render(state.model.basis, state.model.coefficients)

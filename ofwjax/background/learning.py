@@ -1,0 +1,130 @@
+"""Learn a low-rank background from a window of frames, by one Frank-Wolfe step.
+
+The iterate is the matrix of the window's backgrounds, one frame a column, kept as `basis` times
+the frames' coefficients. The loss is the squared error on pixels that look still, truncated so
+that moving ones hardly pull.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from ofwjax import lmo
+from ofwjax.linalg.products import matmul
+
+RANK = 3
+PERIOD = 8  # frames between steps
+WINDOW = 4  # frames that a step learns from, evenly spaced over its period
+
+_GAIN = 0.2  # the share of the exact line search's step that a settled model takes
+_PULL = 0.02  # of a pixel that looks like motion
+_NOISE_GAIN = 0.05
+_PATIENCE = 300  # frames after which something that stopped is background
+_MEMORY = 0.98  # of the coefficients' second moments, for each window
+
+
+class Model(NamedTuple):
+    """The background of a frame is `coefficients[:-1] @ basis + coefficients[-1]`."""
+
+    basis: jax.Array  # (RANK, channels, height, width), orthogonal, each of mean square 1
+    coefficients: jax.Array  # the last frame's
+    moments: jax.Array  # (RANK, RANK): how much each direction has been used lately
+    noise: jax.Array  # (height, width): the usual distance from the background
+    stalled: jax.Array  # (height, width): for how many frames it has looked like motion
+
+
+class Window(NamedTuple):
+    """Some of the frames since the last step."""
+
+    frames: jax.Array  # (WINDOW, channels, height, width)
+    masks: jax.Array
+    coefficients: jax.Array
+
+
+def render(basis: jax.Array, coefficients: jax.Array) -> jax.Array:
+    """The backgrounds for coefficients (..., RANK + 1), as a sum that fuses, unlike a matmul."""
+    weights = jnp.moveaxis(coefficients, -1, 0).reshape(
+        RANK + 1, *coefficients.shape[:-1], *[1] * (basis.ndim - 1)
+    )
+    return sum((weights[k] * basis[k] for k in range(RANK)), weights[RANK])
+
+
+def distance(residual: jax.Array) -> jax.Array:
+    """The root mean square over the colour axis, third from last."""
+    channels = jnp.unstack(residual, axis=-3)
+    return jnp.sqrt(sum(channel**2 for channel in channels) / len(channels))
+
+
+def learn(model: Model, window: Window, seen: jax.Array, fraction: float) -> Model:
+    """Update the model from a share of the window's rows of pixels."""
+    height = model.noise.shape[0]
+    count = math.ceil(fraction * height)
+    rows = (jnp.arange(count) * height // count + seen // PERIOD) % height
+
+    def sampled(image: jax.Array) -> jax.Array:
+        return image if count == height else image.at[..., rows, :].get(mode="promise_in_bounds")
+
+    def placed(image: jax.Array, part: jax.Array) -> jax.Array:
+        return part if count == height else image.at[..., rows, :].set(part, unique_indices=True)
+
+    error = render(sampled(model.basis), window.coefficients) - sampled(window.frames)
+    moving, noise, size = sampled(window.masks), sampled(model.noise), distance(error)
+    visits = seen * count / (PERIOD * height)
+    stalled = jnp.where(
+        _mean(moving * 1.0) == 1, sampled(model.stalled) + PERIOD * height / count, 0
+    )
+    # What looks like motion for long is background after all. If it holds still, as where an
+    # object of the first frame has left, it pulls with its whole error; if not, it is noise.
+    overdue = stalled > jnp.minimum(seen / 4, _PATIENCE)
+    steady = _mean(distance(error - error[-1])) < 0.25 * _mean(size) + noise
+    trust = jnp.where(moving & ~(overdue & (stalled > 3 * PERIOD)), _PULL, 1.0)
+    # Bounded both ways, so that the noise follows a median, which missed objects cannot inflate.
+    change = _mean(trust * jnp.clip(size - noise, -noise / 2, noise / 2 + 0.5))
+    noise += jnp.maximum(_NOISE_GAIN, 1 / (visits + 1)) * change
+    gain = jnp.maximum(_GAIN, 1 / (visits + 1))
+    gradient = error * jnp.where(overdue & steady, 1, gain * trust)[:, None]
+
+    # This ball holds every window of this rank whose pixels lie within 0 to 255.
+    radius = 255 * math.sqrt(RANK * window.frames.size)
+    vertex, value, _ = lmo.nuclear_factors(gradient.reshape(WINDOW, -1), radius)
+    step = value / radius
+    image = placed(jnp.zeros_like(model.basis[0]), vertex.right.reshape(gradient.shape[1:]))
+    scale = math.sqrt(image.size)
+    model = _add_term(
+        model, (1 - step) * window.coefficients[:, :RANK], image * scale, step * vertex.left / scale
+    )
+    return model._replace(noise=placed(model.noise, noise), stalled=placed(model.stalled, stalled))
+
+
+def _mean(frames: jax.Array) -> jax.Array:
+    """The mean over the window, as a sum that fuses with what it sums."""
+    return sum(jnp.unstack(frames)[1:], frames[0]) / WINDOW
+
+
+def _add_term(model: Model, coefficients: jax.Array, image: jax.Array, weights: jax.Array) -> Model:
+    """Add a rank-one term to the window's backgrounds, and keep the RANK most used directions."""
+    # The part that all frames share corrects the main image, for earlier frames too.
+    main = coefficients[:, 0]
+    shared = (main * weights).sum() / ((main**2).sum() + WINDOW)
+    images = jnp.concatenate([model.basis, image[None]]).reshape(RANK + 1, -1)
+    mixing = jnp.eye(RANK + 1, dtype=jnp.float32).at[0, RANK].set(shared)
+    coefficients = jnp.column_stack([coefficients, weights - shared * main])
+    moments = _MEMORY * jnp.pad(model.moments, (0, 1)) + matmul(coefficients.T, coefficients)
+
+    gram = matmul(images, images.T) / images.shape[1]
+    root = jnp.linalg.cholesky(
+        matmul(matmul(mixing, gram), mixing.T) + 1e-4 * jnp.eye(RANK + 1, dtype=jnp.float32)
+    )
+    use, directions = jnp.linalg.eigh(matmul(matmul(root.T, moments), root))
+    use, directions = use[:0:-1], directions[:, :0:-1]
+    rotation = matmul(jnp.linalg.solve(root.T, directions).T, mixing)
+    old = [*model.basis, image]
+    basis: Any = sum(rotation[:, k, None, None, None] * old[k] for k in range(RANK + 1))
+    latest = matmul(matmul(coefficients[-1], root), directions)
+    return model._replace(
+        basis=basis,
+        coefficients=model.coefficients.at[:RANK].set(latest),
+        moments=jnp.diag(jnp.maximum(use, 0)),
+    )

@@ -1,0 +1,74 @@
+"""The video model of Kalhan et al., for reproducing the talk. It finds little of the motion.
+
+The talk gives no radius, step or threshold, and does not say how frames form its matrix. Here each
+grey frame is the matrix, and the radius is half the nuclear norm of the first loss's minimiser.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from ofwjax import estimators, sets
+from ofwjax._scan import scan
+from ofwjax._tree import PyTree
+from ofwjax.background.masks import clean_up
+from ofwjax.methods.ofw import ofw, ofw_inexact
+from ofwjax.runners.rounds import Carry, Game
+
+BRIGHTEN = 1.5  # the loss's minimiser is two thirds of the frame
+
+_HORIZON = 1700  # the talk's video; it sets the theorem's step
+_THRESHOLD = 40.0
+
+
+class State(NamedTuple):
+    radius: jax.Array
+    carry: Carry
+
+
+def loss(x: jax.Array, frame: jax.Array) -> jax.Array:
+    """`|frame - x|^2 + |x|^2 / 2`."""
+    return jnp.sum((frame - x) ** 2 + x**2 / 2)
+
+
+def default_radius(frame: PyTree) -> jax.Array:
+    """Half the nuclear norm of the minimiser of a grey frame's loss."""
+    return jnp.linalg.norm(jnp.asarray(frame, jnp.float32) / BRIGHTEN, "nuc") / 2
+
+
+def _game(radius: jax.Array, fraction: float) -> Game:
+    domain = sets.NuclearBall(radius)
+    if fraction == 1:
+        return Game(ofw(domain, horizon=_HORIZON), loss, None, {}, None, None)
+    sampling = estimators.random_entries(fraction)
+    return Game(ofw_inexact(domain, horizon=_HORIZON), loss, sampling, {}, jax.random.key(0), None)
+
+
+def _grey(frame: jax.Array) -> jax.Array:
+    return frame.mean(-1, dtype=jnp.float32)
+
+
+def first_state(frame: jax.Array, fraction: float) -> State:
+    """Start from zero."""
+    radius = default_radius(jnp.maximum(_grey(frame), 1))
+    start = jnp.zeros(frame.shape[:2], jnp.float32)
+    return State(radius, Carry(start, _game(radius, fraction).opt.init(start), jnp.int32(0)))
+
+
+def play_frames(
+    fraction: float, state: State, frames: jax.Array, stop: jax.Array
+) -> tuple[State, jax.Array]:
+    """The masks of the first `stop` frames."""
+
+    def play(carry: Carry, frame: jax.Array) -> tuple[Carry, jax.Array]:
+        mask = clean_up(jnp.abs(_grey(frame) - BRIGHTEN * carry.params) > _THRESHOLD)
+        return _game(state.radius, fraction).play(carry, (carry.good_rounds, _grey(frame)))[0], mask
+
+    carry, masks = scan(play, state.carry, frames, stop)
+    return State(state.radius, carry), masks
+
+
+def background(state: State) -> jax.Array:
+    """The iterate with its darkening undone, as one channel."""
+    return BRIGHTEN * state.carry.params[None]

@@ -1,0 +1,103 @@
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from ofwjax.completion import RatingModel, complete
+
+
+def tastes(count=12_000, seed=0):
+    """Ratings from offsets and two tastes, with noise of 0.3."""
+    rng = np.random.default_rng(seed)
+    users, items = rng.integers(120, size=count), rng.integers(120, size=count)
+    left, right = rng.normal(size=(2, 120, 3))
+    clean = (
+        3
+        + 0.3 * (left[users, 0] + right[items, 0])
+        + 0.5 * (left[users, 1:] * right[items, 1:]).sum(1)
+    )
+    return users, items, clean + 0.3 * rng.normal(size=count)
+
+
+USERS, ITEMS, RATINGS = tastes()
+
+
+def rmse(predictions, ratings):
+    return np.sqrt(np.mean((predictions - ratings) ** 2))
+
+
+@pytest.fixture(scope="module")
+def learned():
+    model = RatingModel()
+    return model, model.learn(USERS, ITEMS, RATINGS)
+
+
+def test_the_low_rank_residual_learns_what_offsets_cannot(learned):
+    model, predictions = learned
+    late = slice(8000, None)
+    assert rmse(predictions.offsets[late], RATINGS[late]) > 0.7
+    assert rmse(predictions.model[late], RATINGS[late]) < 0.45
+    np.testing.assert_allclose(predictions.mean[500:600], RATINGS[:500].mean(), rtol=1e-5)
+    assert model.radius > 0
+
+
+def test_a_prediction_sees_no_rating_of_its_own_batch_or_later(learned):
+    changed = RatingModel().learn(USERS, ITEMS, np.r_[RATINGS[:5000], 9 - RATINGS[5000:]]).model
+    np.testing.assert_array_equal(changed[:5100], learned[1].model[:5100])
+    assert not np.allclose(changed[5100:5200], learned[1].model[5100:5200])
+
+
+def test_the_rating_scale_and_the_ids_do_not_matter(learned):
+    names = np.char.add("user ", USERS.astype(str))
+    scaled = RatingModel().learn(names, -ITEMS, 1000 + 20 * RATINGS).model
+    assert rmse((scaled[1000:] - 1000) / 20, learned[1].model[1000:]) < 0.03
+
+
+def test_a_saved_model_continues_exactly_and_takes_newcomers(tmp_path, learned):
+    first = RatingModel()
+    first.learn(USERS[:9000], ITEMS[:9000], RATINGS[:9000])
+    first.save(tmp_path / "model.npz")
+    model = RatingModel.load(tmp_path / "model.npz")
+    rest = model.learn(USERS[9000:].astype(str), ITEMS[9000:], RATINGS[9000:])
+    np.testing.assert_array_equal(rest.model, learned[1].model[9000:])
+
+    before, stranger = model.predict(USERS[:50], ITEMS[:50]), model.predict("new 0", 3)
+    model.learn([f"new {n // 5}" for n in range(100)], ITEMS[:100], np.full(100, 5.0))
+    assert rmse(model.predict(USERS[:50], ITEMS[:50]), before) < 0.1
+    assert model.predict("new 0", 3) > stranger + 0.5
+
+
+def test_recommendations_are_the_best_unrated_items(learned):
+    model, unrated = learned[0], np.setdiff1d(ITEMS, ITEMS[USERS == 7])
+    items, ratings = zip(*model.recommend(7, 5), strict=True)
+    assert set(items) <= set(unrated)
+    np.testing.assert_allclose(ratings, np.sort(model.predict(7, unrated))[::-1][:5], rtol=1e-6)
+
+
+def test_format_1_opens():
+    model = RatingModel.load(Path(__file__).parent / "format_1.npz")
+    assert model.ratings_seen == 60 and [item for item, _ in model.recommend("bo")] == ["gin"]
+    assert model.predict("ann", "tea") > model.predict("ann", "gin") + 2
+
+
+def test_bad_files_and_input_change_nothing(tmp_path, learned):
+    model, path = learned[0], tmp_path / "model.npz"
+    model.save(path)
+    with pytest.raises(FileExistsError):
+        model.save(path)
+    path.write_bytes(path.read_bytes()[:-100])
+    with pytest.raises(ValueError, match="damaged"):
+        RatingModel.load(path)
+    with pytest.raises(ValueError, match="missing id"):
+        model.learn(["x", "y"], [1, None], [3, 4])
+    with pytest.raises(ValueError, match="Each rating"):
+        model.learn([1], [1], [np.nan])
+    assert model.ratings_seen == len(RATINGS) and not model.knows("x")
+
+
+@pytest.mark.parametrize(("shuffled", "limit"), [(False, 0.929 * 0.985), (True, 0.910 * 0.96)])
+def test_movielens(data, shuffled, limit):
+    table = pd.read_csv(data / "movielens" / "ratings.csv")
+    table = table.drop(columns="timestamp").sample(frac=1, random_state=1) if shuffled else table
+    assert complete(table).rmse["model"] < limit

@@ -1,0 +1,72 @@
+import re
+import sys
+
+import av
+import numpy as np
+import pandas as pd
+import pytest
+from PIL import Image
+
+from ofwjax.background import scene
+from ofwjax.commands import main
+from ofwjax.completion import RatingModel
+
+
+@pytest.fixture
+def ofwjax(monkeypatch, capsys, tmp_path):
+    """Run the command in a scratch folder, and return its error, or else what it printed."""
+    monkeypatch.chdir(tmp_path)
+
+    def call(line):
+        monkeypatch.setattr(sys, "argv", ["ofwjax", *line.split()])
+        with pytest.raises(SystemExit) as stop:
+            main()
+        printed = capsys.readouterr().out
+        return stop.value.code or printed
+
+    return call
+
+
+def test_complete_continue_and_recommend(ofwjax, tmp_path):
+    rows = ["ann,tea,5,2", "ann,=gin(),1,1", "-5,tea,4,3"] * 20
+    (tmp_path / "r.csv").write_text("\n".join(["user,item,rating,time", *rows]))
+    printed = ofwjax("complete r.csv --batch-size 10 --out a")
+    table = pd.read_csv("a/predictions.csv")
+    assert list(table) == ["user", "item", "rating", "prediction"]
+    assert list(table.item) == ["'=gin()"] * 20 + ["tea"] * 40 and table.user[59] == "-5"
+    assert f"RMSE {np.sqrt(np.mean((table.rating - table.prediction) ** 2)):.4f}" in printed
+    assert Image.open("a/learning_curve.png").width > 100
+
+    before = (tmp_path / "a/model.npz").read_bytes()
+    assert "--overwrite" in ofwjax("complete r.csv --out a")
+    assert (tmp_path / "a/model.npz").read_bytes() == before
+    ofwjax("complete r.csv --batch-size 10 --model a/model.npz --out a --overwrite")
+    assert RatingModel.load("a/model.npz").ratings_seen == 120
+    assert ofwjax("recommend a/model.npz -- -5").splitlines()[1].startswith("'=gin(),")
+
+    (tmp_path / "r.csv").write_text("1,2,3\n1,2,x\n")
+    assert "line 2" in ofwjax("complete r.csv --out b") and not (tmp_path / "b").exists()
+
+
+def test_background_scores_and_keeps_its_work_at_a_bad_frame(ofwjax, tmp_path):
+    for folder in "in", "truth":
+        (tmp_path / folder).mkdir()
+    for number, (frame, mask) in enumerate(scene(90, 95, 127), 1):
+        Image.fromarray(frame).save(f"in/f{number}.png")
+        if number > 50:
+            Image.fromarray(mask).save(f"truth/gt{number:03}.png")
+    printed = ofwjax("background in --truth truth --fps 12 --out a")
+    assert float(re.search(r"F-measure (\S+)", printed)[1]) > 0.9
+    assert Image.open("a/background.png").size == (127, 95)
+    assert "--overwrite" in ofwjax("background in --out a")
+    assert "replace the input" in ofwjax("background a/masks --out a --overwrite")
+
+    Image.new("RGB", (8, 8)).save("in/f71.png")
+    assert "Frame 71 (f71.png) is 8 x 8" in ofwjax("background in --fps 12 --out a --overwrite")
+    assert len(list((tmp_path / "a/masks").iterdir())) == 70
+    with av.open("a/side_by_side.mp4") as video:
+        assert (video.streams.video[0].average_rate, len(list(video.decode(video=0)))) == (12, 70)
+
+
+def test_the_generated_scene(ofwjax):
+    assert float(re.search(r"F-measure (\S+)", ofwjax("background --out a"))[1]) > 0.9
