@@ -21,12 +21,12 @@ from ofwjax.sets import Set, as_set
 
 # Members alternate between two kinds. The first trusts the measured curvature. The second assumes
 # some even where there is none, and lets errors add up, which suits kinks and curved boundaries.
-_LEAKS = (0.8, 0.2)
+_LEAKS = (0.5, 0.2)
+_TREND_GAINS = (0.5, 1.0)  # times rho^2, as in a Kalman filter for a target of steady velocity
 _LEAST_STIFFNESS = (0.0, 3.0)  # in units of the steepness
 _ASSUMED_STIFFNESS = (8.0, 1.5)  # the same, when the curvature is not measured
 
-_TREND_GAIN = 0.45  # times rho^2, as in a Kalman filter for a target of steady velocity
-_TREND_DECAY = 0.05  # times rho
+_TREND_DECAY = 0.1  # times rho
 _REGROUPING = 0.1  # the share of the way to the mixture that a member of no weight goes in a round
 
 
@@ -39,13 +39,14 @@ def ofw_auto(
     over its own number of rounds 1 / rho_i. A second gradient measures the curvature L. Member i
     forecasts the next gradient at its own point, d_i, and takes the short step on that forecast:
 
-        e = g + L (x_i - x) - leak d_i        the surprise, moved to the member's point
-        b_i <- 0.45 rho_i^2 e + (1 - 0.05 rho_i) b_i        the trend
+        e = g + L (x_i - x) - leak_i d_i                     (the surprise at its point)
+        b_i <- (1 - rho_i / 10) b_i + gain_i rho_i^2 e       (the trend)
         d_i <- d_i + rho_i e + b_i
         w = LMO(d_i) - x_i,  s = clip(-<d_i, w> / (L |w|^2), 0, 1)
         x_i <- x_i + s w,  d_i <- d_i + L s w
 
-    The weights are exponential in the linearised losses <g, x_i>, and set their own rate and
+    Every other member leaks less, has more gain, and takes L as at least 3 |g| over the domain's
+    width. The weights are exponential in the linearised losses <g, x_i>, and set their own rate and
     memory. Members of less than average weight are drawn a little toward the mixture.
 
     It holds by construction that every point is feasible, that only past rounds are used, and that
@@ -165,12 +166,12 @@ class Auto:
         fresh = state._replace(unconverged=jnp.zeros_like(state.unconverged), gap=None)
 
         def follow(
-            member: Member, rho: jax.Array, leak: jax.Array, stiffness: jax.Array
+            member: Member, rho: jax.Array, leak: jax.Array, gain: jax.Array, stiffness: jax.Array
         ) -> tuple[Member, jax.Array, jax.Array, jax.Array]:
             point, forecast, trend, oracle = member
             offset = jax.tree.map(jnp.subtract, point, played)
             surprise = along(along(gradient, scales.relative(offset), stiffness), forecast, -leak)
-            gain = jnp.where(state.count > 0, _TREND_GAIN * rho**2, 0)
+            gain = jnp.where(state.count > 0, gain * rho**2, 0)
             rho = jnp.maximum(rho, 1 / real_like(state.count + 1.0, rho))  # at first, a plain mean
             trend = along(along(trend, trend, -_TREND_DECAY * rho), surprise, gain)
             forecast = along(along(forecast, surprise, rho), trend, 1)
@@ -194,6 +195,7 @@ class Auto:
             members,
             real_like(ladder(self.members, state.count), scales.length),
             alternating(_LEAKS),
+            alternating(_TREND_GAINS),
             jnp.maximum(scales.stiffness(), least * scales.steepness),
         )
         mixture = reweigh(mixture, real_like(losses, scales.length))

@@ -72,7 +72,7 @@ def backtrack(slope_at: Callable[[jax.Array], jax.Array], gap: jax.Array) -> jax
     """A step at whose end the loss is not yet rising, or 0 if none is found."""
     gap = lax.stop_gradient(gap)
 
-    def attempt(trial: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+    def attempt(trial: tuple[Any, Any, Any]) -> tuple[Any, Any, Any]:
         step_size, _, trials = trial
         slope = lax.stop_gradient(slope_at(step_size)).astype(gap.dtype)
         found = slope <= _LEVEL * gap
