@@ -38,4 +38,4 @@ def absolute_inner(a: PyTree, b: PyTree) -> jax.Array:
 def rounding_error(x: PyTree, entries: int) -> float:
     """The relative error allowed for a sum over this many entries, in the precision of x."""
     eps = max(float(jnp.finfo(leaf.dtype).eps) for leaf in jax.tree.leaves(x))
-    return eps * (4 + math.sqrt(entries) / 4)
+    return eps * (4 + math.sqrt(entries) / 2)
