@@ -21,7 +21,7 @@ RHO = 0.2
 
 
 def skewed_entries(shape, rounds, batch, seed=0):
-    """Entries of a rank-5 matrix of ratings, drawn by Zipf popularity; and a radius to suit them."""
+    """Entries of a rank-5 matrix of ratings, drawn by Zipf popularity; and a radius."""
     rng = np.random.default_rng(seed)
     left, right = (np.c_[np.full(n, 3**0.5), 0.5 * rng.normal(size=(n, 4))] for n in shape)
 

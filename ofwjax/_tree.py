@@ -71,6 +71,11 @@ def widen(tree: PyTree) -> PyTree:
     return jax.tree.map(lambda leaf: jnp.asarray(leaf, working_dtype(leaf)), tree)
 
 
+def wide_zeros(like: PyTree) -> PyTree:
+    """Zeros in each leaf's working dtype. Computed from the leaf, so they are sharded like it."""
+    return jax.tree.map(lambda leaf: leaf - leaf, widen(like))
+
+
 def cast_like(tree: PyTree, like: PyTree) -> PyTree:
     """Cast each leaf to the (inexact) dtype of the matching leaf of `like`."""
     return jax.tree.map(lambda a, b: jnp.asarray(a, inexact(jnp.result_type(b))), tree, like)

@@ -71,9 +71,13 @@ def read_ratings(
             table = _from_text(path, columns)
     if table.columns.empty:
         raise ValueError("There are no ratings to learn from.")
+    if "time" in table.columns and table.columns["time"].isna().all():
+        del table.columns["time"]
     for role in table.columns:
         table.refuse(role, table.columns[role].isna(), "is missing")
-    ratings = table.columns.assign(rating=_ratings(table))
+    ratings = table.columns.assign(
+        rating=_ratings(table), **{role: _ids(table.columns[role]) for role in _ROLES[:2]}
+    )
     if "time" in ratings:
         ratings = ratings.assign(time=_times(table, day_first)).sort_values("time", kind="stable")
     return ratings.reset_index(drop=True)
@@ -180,10 +184,10 @@ def _layout(
             return line.rstrip("\n").split("::")
         return next(csv.reader([line[:100_000]], delimiter=separator, skipinitialspace=True), [])
 
-    for (number, line), separator in itertools.product(enumerate(head), _SEPARATORS):
+    for separator, (number, line) in itertools.product(_SEPARATORS, enumerate(head)):
         if positions := _positions(header := cells(line, separator), columns):
             return separator, number + 1, len(header), positions
-    for (number, line), separator in itertools.product(enumerate(head), _SEPARATORS):
+    for separator, (number, line) in itertools.product(_SEPARATORS, enumerate(head)):
         row = [cell.strip() for cell in cells(line, separator)]
         width = len(row) - sum(1 for _ in itertools.takewhile(lambda cell: not cell, reversed(row)))
         if columns is None and width in (3, 4) and _NUMBER.fullmatch(row[2]):
@@ -199,6 +203,14 @@ def _layout(
     if not "".join(head).strip():
         raise ValueError(f"{path} is empty.")
     _no_header(path, f"its first lines, such as {head[0].strip()[:100]!r}")
+
+
+def _ids(column: pd.Series) -> pd.Series:
+    """The ids, less the ".0" that a table of floats gives to every one."""
+    if pd.api.types.is_integer_dtype(column):
+        return column
+    text = column.astype("string")
+    return text.str[:-2] if text.str.fullmatch(r"-?\d+\.0").all() else column
 
 
 def _numbers(column: pd.Series) -> pd.Series:

@@ -17,15 +17,12 @@ from ofwjax.completion.entries import take
 from ofwjax.completion.iterates import Dense, Factored
 from ofwjax.linalg.products import dot
 from ofwjax.linalg.spectral import TOLERANCE
+from ofwjax.methods.kernel import pull
 from ofwjax.methods.rates import Rate, choose_rate, rate_at
 from ofwjax.runners.run import report
 from ofwjax.sets import NuclearBall
 
 _DEFAULT_RANK = 64
-
-
-def pull(magnitude: jax.Array) -> jax.Array:
-    return jnp.where(jnp.isfinite(magnitude), magnitude > 0, jnp.nan)
 
 
 class TrackState(NamedTuple):

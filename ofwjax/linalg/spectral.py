@@ -130,4 +130,5 @@ def _damped_solve(jacobian: Matvec, target: jax.Array) -> jax.Array:
         return apply(solution)
 
     # Inside a scan, JAX cannot transpose `cg` itself: its start counts as depending on the target.
-    return lax.custom_linear_solve(jacobian, target, solve, transpose_solve=solve)
+    symmetric = not jnp.iscomplexobj(target)  # so the operator need not be transposable
+    return lax.custom_linear_solve(jacobian, target, solve, solve, symmetric)

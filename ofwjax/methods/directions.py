@@ -3,9 +3,8 @@
 from typing import Any, NamedTuple, Protocol
 
 import jax
-import jax.numpy as jnp
 
-from ofwjax._tree import PyTree, pytree_class, real_like, widen
+from ofwjax._tree import PyTree, pytree_class, real_like, wide_zeros
 from ofwjax.methods.rates import Rate, rate_at
 
 
@@ -45,7 +44,7 @@ class Average:
     rho: Rate
 
     def init(self, params: PyTree) -> AverageState:
-        return AverageState(jax.tree.map(jnp.zeros_like, widen(params)))
+        return AverageState(wide_zeros(params))
 
     def update(
         self, gradient: PyTree, state: AverageState, params: PyTree, count: jax.Array, **extra: Any

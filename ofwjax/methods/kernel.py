@@ -45,6 +45,11 @@ class FrankWolfeState(NamedTuple):
     gap: jax.Array | None = None
 
 
+def pull(magnitude: jax.Array) -> jax.Array:
+    """How much of a step to take: all, but none on a zero direction and NaN on a non-finite one."""
+    return jnp.where(jnp.isfinite(magnitude), magnitude > 0, jnp.nan)
+
+
 def aim(
     domain: Set, direction: PyTree, params: PyTree, state: FrankWolfeState
 ) -> tuple[PyTree, FrankWolfeState]:
@@ -62,9 +67,9 @@ def aim(
         point = jax.tree.map(jnp.add, point, state.remainder)
 
     def way_in_factor(magnitude: jax.Array, vertex: PyTree, point: PyTree) -> PyTree:
-        pull = jnp.where(jnp.isfinite(magnitude), magnitude > 0, jnp.nan)
+        share = pull(magnitude)
         return jax.tree.map(
-            lambda v, x: real_like(pull, x) * (jnp.asarray(v, x.dtype) - x), vertex, point
+            lambda v, x: real_like(share, x) * (jnp.asarray(v, x.dtype) - x), vertex, point
         )
 
     way = jax.tree.map(way_in_factor, info.magnitude, vertex, point)

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ofwjax._tree import PyTree, widen
+from ofwjax._tree import PyTree, wide_zeros
 
 # Below this step, float32 can stall more than 1e-4 of the radius away from a vertex.
 FINE_STEP = 5e-4
@@ -20,7 +20,7 @@ def init_remainder(params: PyTree, fine_steps: bool) -> PyTree | None:
         return params
     bits = min(jnp.finfo(jnp.result_type(leaf)).bits for leaf in jax.tree.leaves(params))
     needed = bits < 32 or (bits == 32 and fine_steps)
-    return jax.tree.map(jnp.zeros_like, widen(params)) if needed else None
+    return wide_zeros(params) if needed else None
 
 
 def lost_in_rounding(move: jax.Array, x: jax.Array) -> jax.Array:

@@ -21,6 +21,7 @@ def read(tmp_path, text, encoding="utf-8", **options):
         "7::a::4.5::30\n007::Amélie::2::9\nNA::b::5::10\n",
         "Ratings, March;;\r\n\r\nRATING;User ID;Item\r\n2,0; 007 ;Amélie\r\n;;\r\n"
         "5;NA;b\r\n4,5;7;a\r\n\r\n",
+        "My user item rating 5\nuser,item,rating,time\n007,Amélie,2,\nNA,b,5,\n7,a,4.5,\n",
         "My ratings\n007,Amélie,2\nNA,b,5\n7,a,4.5\n",
         'user,item,note,score,date\n7,a,"x,\ny",4.5,13/02/2024\n'
         "007,Amélie,,2,02/01/2024\nNA,b,,5,01/02/2024\n",
@@ -31,6 +32,10 @@ def read(tmp_path, text, encoding="utf-8", **options):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 def test_files_as_people_save_them(tmp_path, text, encoding):
     assert read(tmp_path, text, encoding).iloc[:, :3].to_numpy().tolist() == EXPECTED
+
+
+def test_ids_that_were_saved_as_floats(tmp_path):
+    assert read(tmp_path, "1.0,20.0,3.0\n").to_numpy().tolist() == [["1", "20", 3]]
 
 
 def test_parquet_and_unusual_names(tmp_path):

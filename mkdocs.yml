@@ -1,0 +1,33 @@
+site_name: ofwjax
+theme:
+  name: material
+  font: false
+markdown_extensions: [tables, pymdownx.superfences, pymdownx.highlight]
+validation:
+  omitted_files: warn
+  anchors: warn
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            docstring_options: {warnings: false}
+            show_root_heading: true
+            show_source: false
+nav:
+  - Getting started: index.md
+  - Which method: which-method.md
+  - Which set: sets.md
+  - optax recipes: optax.md
+  - Sweeps, streams and devices: sweeps.md
+  - Measuring regret: regret.md
+  - Matrix completion and ratings: completion.md
+  - Video backgrounds: background.md
+  - Your own set: own-set.md
+  - Your own method: own-method.md
+  - The comparison methods: methods.md
+  - The paper's experiments: experiments.md
+  - Benchmarks: benchmarks.md
+  - Architecture: architecture.md
+  - API reference: api.md

@@ -1,0 +1,50 @@
+import re
+import runpy
+import sys
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from ofwjax.background import scene
+
+
+@pytest.fixture
+def script(monkeypatch, capsys, tmp_path):
+    """Run an example, check that it drew a picture, and return the numbers after a label."""
+
+    def run(name, label, *arguments):
+        monkeypatch.setattr(
+            sys, "argv", [name, *map(str, arguments), "--out", str(tmp_path / "out.png")]
+        )
+        runpy.run_module(f"examples.{name}", run_name="__main__")
+        assert np.std(Image.open(tmp_path / "out.png")) > 0
+        found = re.findall(rf"{label} +([\d.,e+]*\d)", capsys.readouterr().out)
+        return [float(number.replace(",", "")) for number in found]
+
+    return run
+
+
+def test_both_algorithms_track_the_drifting_matrix(script):
+    still, exact, inexact = script("drifting_completion", "dynamic regret")
+    assert max(exact, inexact) < still / 3
+
+
+@pytest.mark.parametrize(("name", "known"), [("msci", 1.5057), ("nyse-o", 250.5971)])
+def test_the_best_constant_portfolio(script, data, name, known):
+    wealth = script("portfolio", "final wealth", data / "prices" / f"{name}.npz")
+    assert wealth[-1] == pytest.approx(known, rel=1e-3)
+
+
+def test_the_video_loss_falls(script, tmp_path):
+    frames = [frame[..., 0] for frame, _ in scene(150, 40, 48)]
+    for number, frame in enumerate(frames):
+        Image.fromarray(frame).save(tmp_path / f"{number}.png")
+    assert max(script("video_loss", "cumulative loss", tmp_path)) < 0.6 * np.sum(
+        np.square(frames, dtype=float)
+    )
+
+
+def test_a_learned_schedule_beats_the_theorems_step(script):
+    theorem, learned = script("learn_schedule", "cumulative loss")
+    assert learned < 0.9 * theorem
