@@ -15,7 +15,7 @@ from ofwjax.methods.line_search import ofw_line_search
 from ofwjax.methods.projected import projected_descent
 
 # domain, shape, rounds
-RACES = [("L1", (1000,), 2000), ("L2", (1000,), 2000), ("nuclear", (300, 300), 100)]
+RACES = [("L1", (1000,), 2000), ("L2", (1000,), 2000), ("nuclear", (200, 200), 80)]
 RACE_STEPS = [0.01, 0.03, 0.1, 0.3, 1.0]
 
 
