@@ -76,8 +76,8 @@ def huge_grid(points=10_000, rounds=10_000, size=100):
 
 
 def streamed(shape, rounds, chunk):
-    """Host data for both: in chunks (or single rounds) for `run_stream`, and whole for `run`."""
-    targets, _, start, domain, _ = horizons.problem(shape, rounds, "float32")
+    """NumPy data in chunks or single rounds, beside `run` on all of it."""
+    targets, stream, start, domain, _ = horizons.problem(shape, rounds, "float32")
     opt = ofwjax.ofw(domain, horizon=rounds)
 
     def ours():
@@ -87,6 +87,7 @@ def streamed(shape, rounds, chunk):
 
     name = f"run_stream, {f'chunks of {chunk:,}' if chunk else 'single rounds'}, "
     rivals = {"run": partial(horizons.total_loss, opt, start, targets)}
+    rivals["run, its data on the device already"] = partial(horizons.total_loss, opt, start, stream)
     return Case(name + horizons.describe(shape), rounds, ours, rivals, 0.8, repeats=3)
 
 

@@ -1,4 +1,4 @@
-"""`lax.scan` as the runners use it."""
+"""Control flow, in the forms that XLA's CPU backend compiles well."""
 
 from collections.abc import Callable
 from typing import Any
@@ -38,6 +38,17 @@ def scan(
     length = len(jax.tree.leaves(xs)[0])
     ys = jax.tree.map(lambda y: jnp.zeros((length, *y.shape), y.dtype), y)
     return lax.fori_loop(jnp.uint32(0), jnp.asarray(stop, jnp.uint32), turn, (init, ys))
+
+
+def unfused(function: Callable[[], PyTree], true: jax.Array) -> PyTree:
+    """`function()`, computed once into buffers of its own. `true` is a condition that XLA cannot prove.
+
+    XLA would otherwise redo it inside each operation that reads it. In jax 0.10 it fuses through
+    an optimisation barrier, but never through a conditional.
+    """
+    once = jax.jit(function)
+    shapes = once.eval_shape()
+    return lax.cond(true, once, lambda: jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes))
 
 
 def _slice(xs: PyTree, t: jax.Array) -> PyTree:

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ofwjax._scan import scan
-from ofwjax.background.learning import PERIOD, RANK, WINDOW, Model, Window, distance, learn, render
+from ofwjax._scan import scan, unfused
+from ofwjax.background.learning import PERIOD, RANK, WINDOW, Model, Window, learn, render
 from ofwjax.background.masks import clean_up
 from ofwjax.linalg.products import matmul
 
@@ -24,14 +24,9 @@ class State(NamedTuple):
     seen: jax.Array
 
 
-def planar(frame: jax.Array) -> jax.Array:
-    """(height, width, channels) as (channels, height, width), along which every pass vectorises."""
-    return jnp.moveaxis(frame, -1, 0)
-
-
 def first_state(frame: jax.Array, fraction: float) -> State:
     """Take the first frame for the background."""
-    image = planar(frame).astype(jnp.float32)
+    image = jnp.moveaxis(frame, -1, 0).astype(jnp.float32)
     level = jnp.sqrt(jnp.mean(image**2))
     blank = jnp.zeros(image.shape[1:], jnp.float32)
     model = Model(
@@ -51,9 +46,9 @@ def first_state(frame: jax.Array, fraction: float) -> State:
 
 def _probes(images: jax.Array) -> jax.Array:
     """Evenly scattered values of images (..., channels, height, width)."""
-    flat = images.reshape(*images.shape[:-3], -1)
-    positions = np.sort(np.arange(_PROBES) * 0.6180339887 % 1 * flat.shape[-1]).astype(np.int32)
-    return flat.at[..., positions].get(mode="promise_in_bounds").astype(jnp.float32)
+    shape = images.shape[-3:]
+    positions = np.sort(np.arange(_PROBES) * 0.6180339887 % 1 * np.prod(shape)).astype(np.int32)
+    return images[..., *np.unravel_index(positions, shape)].astype(jnp.float32)
 
 
 def _fit_lighting(model: Model, basis: jax.Array, values: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -79,15 +74,28 @@ def play_frames(
 
     def play(state: State, frame: jax.Array) -> tuple[State, jax.Array]:
         model, window, seen = state
-        image, basis = planar(frame), _probes(model.basis)
-        coefficients, typical = _fit_lighting(model, basis, _probes(image))
-        floor = jnp.maximum(_FLOOR * render(basis, coefficients).std(), _FRAME_SIGMAS * typical)
-        away = distance(image - render(model.basis, coefficients))
-        mask = clean_up(away > jnp.maximum(floor, _SIGMAS * model.noise))
+        true, slot = seen >= 0, seen % PERIOD * WINDOW // PERIOD
+        channels = unfused(lambda: [frame[..., c] for c in range(frame.shape[-1])], true)
+        frames = window.frames
+        for c, channel in enumerate(channels):
+            frames = lax.dynamic_update_slice(
+                frames, channel[None, None], (slot, *jnp.int32([c, 0, 0]))
+            )
 
-        latest, slot = Window(image, mask, coefficients), seen % PERIOD * WINDOW // PERIOD
-        window = jax.tree.map(
-            lambda ring, x: lax.dynamic_update_index_in_dim(ring, x, slot, 0), window, latest
+        basis, values = _probes(model.basis), _probes(jnp.moveaxis(frame, -1, 0))
+        coefficients, typical = _fit_lighting(model, basis, values)
+        floor = jnp.maximum(_FLOOR * render(basis, coefficients).std(), _FRAME_SIGMAS * typical)
+
+        def differs() -> jax.Array:
+            errors = (x - render(model.basis[:, c], coefficients) for c, x in enumerate(channels))
+            threshold = jnp.maximum(floor, _SIGMAS * model.noise)
+            return sum(error**2 for error in errors) > len(channels) * threshold**2
+
+        mask = clean_up(unfused(differs, true))
+        window = Window(
+            frames,
+            lax.dynamic_update_index_in_dim(window.masks, mask, slot, 0),
+            lax.dynamic_update_index_in_dim(window.coefficients, coefficients, slot, 0),
         )
         # A loop that runs once or never: a cond would copy the model every frame.
         _, model = lax.while_loop(

@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 
 from ofwjax import lmo
+from ofwjax._scan import unfused
 from ofwjax.linalg.products import matmul
 
 RANK = 3
@@ -84,7 +85,8 @@ def learn(model: Model, window: Window, seen: jax.Array, fraction: float) -> Mod
     change = _mean(trust * jnp.clip(size - noise, -noise / 2, noise / 2 + 0.5))
     noise += jnp.maximum(_NOISE_GAIN, 1 / (visits + 1)) * change
     gain = jnp.maximum(_GAIN, 1 / (visits + 1))
-    gradient = error * jnp.where(overdue & steady, 1, gain * trust)[:, None]
+    weight = unfused(lambda: jnp.where(overdue & steady, 1, gain * trust), seen >= 0)
+    gradient = unfused(lambda: error * weight[:, None], seen >= 0)
 
     # This ball holds every window of this rank whose pixels lie within 0 to 255.
     radius = 255 * math.sqrt(RANK * window.frames.size)
@@ -108,7 +110,8 @@ def _add_term(model: Model, coefficients: jax.Array, image: jax.Array, weights: 
     # The part that all frames share corrects the main image, for earlier frames too.
     main = coefficients[:, 0]
     shared = (main * weights).sum() / ((main**2).sum() + WINDOW)
-    images = jnp.concatenate([model.basis, image[None]]).reshape(RANK + 1, -1)
+    # Some rows are enough to tell the directions apart.
+    images = jnp.concatenate([model.basis[..., ::5, :], image[None, :, ::5]]).reshape(RANK + 1, -1)
     mixing = jnp.eye(RANK + 1, dtype=jnp.float32).at[0, RANK].set(shared)
     coefficients = jnp.column_stack([coefficients, weights - shared * main])
     moments = _MEMORY * jnp.pad(model.moments, (0, 1)) + matmul(coefficients.T, coefficients)

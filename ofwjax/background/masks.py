@@ -9,31 +9,32 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-_VOTES = 13  # of the 25 pixels around: their median
-_CLOSING = 3
+from ofwjax._scan import unfused
+
+_PASSES = (2, jnp.add), (3, jnp.bitwise_or), (3, jnp.bitwise_and)  # vote, grow, shrink
 
 
-def clean_up(masks: jax.Array) -> jax.Array:
-    """A 5 x 5 median and then a 7 x 7 closing, over the last two axes."""
-    votes = _window(jnp.asarray(masks, jnp.uint8), 2, jnp.add, 0)
-    grown = _window((votes >= _VOTES).astype(jnp.uint8), _CLOSING, jnp.bitwise_or, 0)
-    return _window(grown, _CLOSING, jnp.bitwise_and, 1) > 0
-
-
-def _window(
-    image: jax.Array, reach: int, combine: Callable[..., jax.Array], outside: int
-) -> jax.Array:
-    """Combine each square window by shifted slices, which vectorise, unlike `reduce_window`."""
-    *_, height, width = image.shape
-    sides = [(0, 0)] * (image.ndim - 2) + [(reach, reach)] * 2
-    # Without the barriers XLA fuses the passes, and redoes each for every shift of the next.
-    padded = lax.optimization_barrier(
-        jnp.pad(lax.optimization_barrier(image), sides, constant_values=outside)
+def clean_up(masks: Any) -> jax.Array:
+    """A 5 x 5 median and then a 7 x 7 closing, over the last two axes. Outside the frame is still."""
+    image = jnp.asarray(masks, bool).astype(jnp.uint8)
+    true = image.ravel()[0] + image.ravel()[-1] < 3
+    margin = sum(reach for reach, _ in _PASSES)
+    image = unfused(
+        lambda: jnp.pad(image, [(0, 0)] * (image.ndim - 2) + [(margin, margin)] * 2), true
     )
-    shifts = range(2 * reach + 1)
-    columns = functools.reduce(combine, (padded[..., i : i + height, :] for i in shifts))
-    columns = lax.optimization_barrier(columns)
-    return functools.reduce(combine, (columns[..., i : i + width] for i in shifts))
+    for reach, combine in _PASSES:
+        for axis in -2, -1:
+            image = unfused(functools.partial(_slide, image, reach, combine, axis), true)
+    return image > 0
+
+
+def _slide(image: jax.Array, reach: int, combine: Callable[..., jax.Array], axis: int) -> jax.Array:
+    """Combine each window along an axis by shifted slices, which vectorise, unlike `reduce_window`."""
+    length = image.shape[axis] - 2 * reach
+    shifts = (lax.slice_in_dim(image, i, i + length, axis=axis) for i in range(2 * reach + 1))
+    combined = functools.reduce(combine, shifts)
+    is_vote = combine is jnp.add and axis == -1
+    return (2 * combined > (2 * reach + 1) ** 2).astype(jnp.uint8) if is_vote else combined
 
 
 class Score(NamedTuple):

@@ -53,7 +53,7 @@ class RecentBatches(NamedTuple):
         )
 
     def operator(self, shape: tuple[int, int]) -> Operator:
-        return sparse_operator(*self[:3], shape, jnp.minimum(self.written, len(self.rows)))
+        return sparse_operator(self.rows, self.cols, self.values, shape)
 
     def widened(self, slots: int, batch: int) -> "RecentBatches":
         """The same average, with room for at least so many slots and entries in each."""

@@ -1,12 +1,15 @@
 """The two forms of a completion's iterate. Each takes in rank-one terms a block at a time."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from ofwjax.completion.entries import take
 from ofwjax.linalg.products import matmul
+
+_BAND_ENTRIES = 2**19  # folded at a time, so that their product never leaves the cache
 
 
 class Factored(NamedTuple):
@@ -66,4 +69,13 @@ class Dense(NamedTuple):
 
     def plus(self, decay: jax.Array, terms: Factored) -> tuple["Dense", jax.Array]:
         """`decay * self + terms`, of which nothing is left out."""
-        return Dense(decay * self.matrix + matmul(terms.left, terms.right.T)), jnp.zeros_like(decay)
+        height, width = self.matrix.shape
+        band = min(max(_BAND_ENTRIES // width, 1), height)
+
+        def fold(rows: int, first: Any, matrix: jax.Array) -> jax.Array:
+            old, left = (lax.dynamic_slice_in_dim(x, first, rows) for x in (matrix, terms.left))
+            new = decay * old + matmul(left, terms.right.T)
+            return lax.dynamic_update_slice_in_dim(matrix, new, first, 0)
+
+        matrix = lax.fori_loop(0, height // band, lambda i, x: fold(band, i * band, x), self.matrix)
+        return Dense(fold(height % band, height - height % band, matrix)), jnp.zeros_like(decay)

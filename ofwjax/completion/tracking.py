@@ -12,13 +12,20 @@ from ofwjax._checks import check_count, check_range, check_real
 from ofwjax._compile import compiled
 from ofwjax._scan import scan
 from ofwjax._tree import Scalar, is_traced, working_dtype
-from ofwjax.completion.averages import DENSE_LIMIT, Average, prepare_average, slots_needed
+from ofwjax.completion.averages import (
+    DENSE_LIMIT,
+    Average,
+    DenseAverage,
+    prepare_average,
+    slots_needed,
+)
 from ofwjax.completion.entries import take
 from ofwjax.completion.iterates import Dense, Factored
 from ofwjax.linalg.products import dot
 from ofwjax.linalg.spectral import TOLERANCE
 from ofwjax.methods.kernel import pull
 from ofwjax.methods.rates import Rate, choose_rate, rate_at
+from ofwjax.runners.host import to_device
 from ofwjax.runners.run import report
 from ofwjax.sets import NuclearBall
 
@@ -92,7 +99,7 @@ def track(
     state: TrackState | None = None,
     max_rank: int | None = None,
     forget_below: float = 1e-2,
-    tolerance: float = TOLERANCE,
+    tolerance: float | None = None,
 ) -> Tracked:
     """Track a matrix in the nuclear ball from batches of its entries, starting at zero.
 
@@ -109,7 +116,8 @@ def track(
         max_rank: Keep the matrix as factors of this rank. By default it is dense up to 2**26
             entries, and of rank 64 beyond.
         forget_below: Old batches leave a sparse average once they together weigh less than this.
-        tolerance: The oracle's, as in `sets.NuclearBall`.
+        tolerance: The oracle's, as in `sets.NuclearBall`. By default 1e-3, or `forget_below` if
+            that is larger and the average is sparse.
 
     >>> rows, cols = np.random.default_rng(0).integers(20, size=(2, 300, 50))
     >>> result = track(rows, cols, np.ones((300, 50)), shape=(20, 20), radius=20.0, horizon=300)
@@ -119,7 +127,7 @@ def track(
     if np.ndim(shape) != 1 or len(shape) != 2:
         raise ValueError(f"shape must be (rows, columns), got {shape!r}.")
     shape = check_count("shape[0]", shape[0]), check_count("shape[1]", shape[1])
-    domain = NuclearBall(radius, tolerance)
+    check_range("radius", radius)
     step_size = choose_rate("step_size", step_size, horizon, -1 / 2)
     rho = 1.0 if rho is None and horizon is None else choose_rate("rho", rho, horizon, -1 / 3)
     check_range("forget_below", forget_below, 0, 0.5)
@@ -127,18 +135,20 @@ def track(
     (rounds, batch), dtype = batches[0].shape, working_dtype(values)
 
     if state is None:
-        zero = jnp.zeros((), dtype)
-        state = TrackState(_zero_iterate(shape, max_rank, dtype), None, jnp.int32(0), zero, zero)  # type: ignore[arg-type]
-        played: Any = 0
+        rank = _rank(shape, max_rank)
+        state = TrackState(None, None, np.int32(0), *np.zeros(2, dtype))  # type: ignore[arg-type]
     else:
         _check_continuation(state, shape, radius)
-        played = state.rounds if is_traced(state.rounds) else int(state.rounds)
-    rhos = _rates(rho, state.rounds, rounds) if callable(rho) else rho
-    slots = slots_needed(rhos, forget_below)
+        rank = None
+    played = state.rounds if is_traced(state.rounds) else int(state.rounds)
+    slots = slots_needed(_rates(rho, state.rounds, rounds) if callable(rho) else rho, forget_below)
     average = prepare_average(
         state.average, shape, batch, slots, played + rounds, state.radius.dtype
     )
-    result = _track(domain, step_size, rho, state._replace(average=average), batches)
+    if tolerance is None:
+        tolerance = max(TOLERANCE, 0 if isinstance(average, DenseAverage) else forget_below)
+    domain, state = NuclearBall(radius, tolerance), state._replace(average=average)
+    result = _track(domain, step_size, rho, state, to_device(batches), shape, rank)
     report(result.first_bad_round, result.unconverged)
     return result
 
@@ -150,11 +160,11 @@ def _rates(rate: Rate, first: jax.Array, rounds: int) -> jax.Array:
     )
 
 
-def _zero_iterate(shape: tuple[int, int], max_rank: int | None, dtype: Any) -> Dense | Factored:
+def _rank(shape: tuple[int, int], max_rank: int | None) -> int | None:
+    """The rank of the factors, or None for a dense iterate."""
     if max_rank is None and math.prod(shape) <= DENSE_LIMIT:
-        return Dense(jnp.zeros(shape, dtype))
-    rank = min(_DEFAULT_RANK if max_rank is None else check_count("max_rank", max_rank), *shape)
-    return Factored(jnp.zeros((shape[0], rank), dtype), jnp.zeros((shape[1], rank), dtype))
+        return None
+    return min(_DEFAULT_RANK if max_rank is None else check_count("max_rank", max_rank), *shape)
 
 
 def _check_continuation(state: TrackState, shape: tuple[int, int], radius: Scalar) -> None:
@@ -215,10 +225,19 @@ def _checked_batches(
 
 @compiled
 def _track(
-    domain: NuclearBall, step_size: Rate, rho: Rate, state: TrackState, batches: Any
+    domain: NuclearBall,
+    step_size: Rate,
+    rho: Rate,
+    state: TrackState,
+    batches: Any,
+    shape: tuple[int, int],
+    rank: int | None,
 ) -> Tracked:
-    height, width = state.iterate.shape
-    dtype, rounds = state.radius.dtype, len(batches[0])
+    (height, width), dtype, rounds = shape, state.radius.dtype, len(batches[0])
+    if state.iterate is None and rank is None:  # zeros made here need no copy
+        state = state._replace(iterate=Dense(jnp.zeros(shape, dtype)))
+    elif state.iterate is None:
+        state = state._replace(iterate=Factored(*(jnp.zeros((n, rank), dtype) for n in shape)))
     # Each term kept aside slows the predictions, and each fold reads the whole iterate.
     block = 16 if isinstance(state.iterate, Dense) and height * width < 2**20 else 32
 

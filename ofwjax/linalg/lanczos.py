@@ -5,6 +5,7 @@ different one. If p_0, ..., p_k are the Lanczos polynomials, the squared share o
 in all eigenvalues above a point s, beyond the estimate, is at most 1 / sum_j p_j(s)^2. A random
 start in n dimensions has a share below risk^2 / n with probability at most `risk`. So once the
 sum passes n / risk^2 at s = estimate * (1 + tolerance), nothing larger than s can be hiding.
+The risk is half the tolerance, so that the rare misses add little to the expected error.
 """
 
 import math
@@ -19,7 +20,7 @@ from ofwjax.linalg.products import dot, matmul
 from ofwjax.linalg.reductions import unit
 from ofwjax.linalg.tridiagonal import Tridiagonal
 
-RISK = 1e-3
+_LEAST_RISK = 1e-4
 
 # A top eigenvalue near zero is resolved to the tolerance times this share of the operator's norm.
 _FLOOR = 0.05
@@ -57,7 +58,8 @@ def lanczos(
     real = start.real.dtype
     eps = float(jnp.finfo(real).eps)
     tolerance = max(tolerance, 32 * eps)
-    enough = dimension / RISK**2
+    risk = max(tolerance / 2, _LEAST_RISK)
+    enough = dimension / risk**2
     if max_steps is None:
         chebyshev = math.log(2 * math.sqrt(enough)) / (2 * math.sqrt(tolerance))
         max_steps = min(math.ceil(1.25 * chebyshev), 3 * start.size, 2000)

@@ -1,16 +1,18 @@
 """The top eigenpair and the top singular triplet of an operator, with their derivatives."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
-from ofwjax._tree import Scalar
+from ofwjax._tree import Scalar, widen
 from ofwjax.linalg import noise
 from ofwjax.linalg.lanczos import lanczos
-from ofwjax.linalg.operators import Matvec, as_operator
-from ofwjax.linalg.products import dot
+from ofwjax.linalg.operators import Matvec, Operator, as_operator
+from ofwjax.linalg.products import dot, matmul
 from ofwjax.linalg.reductions import max_magnitude, safe_scale, unit
 
 TOLERANCE = 1e-3
@@ -68,27 +70,29 @@ def top_singular_triplet(
     5.0
     """
     operator = as_operator(matrix)
+    wide = operator.shape[0] < operator.shape[1]
+    operator = operator.adjoint() if wide else operator  # iterate on the shorter side
     rows, columns = operator.shape
-    if rows < columns:  # iterate on the shorter side
-        right, value, left, converged = top_singular_triplet(
-            operator.adjoint(), tolerance=tolerance, max_steps=max_steps, seed=seed
-        )
-        return SingularTriplet(left, value, right, converged)
+    if columns <= _DENSE_UP_TO and isinstance(matrix, jax.Array | np.ndarray):
+        scale = safe_scale(max_magnitude(matrix))
+        a = widen(matrix) / scale
+        gram = partial(matmul, matmul(a, a.conj().T) if wide else matmul(a.conj().T, a))
+        start = jnp.zeros(columns, operator.dtype)
+    else:
+        # This product is half a Lanczos step, and also shows the scale, a zero matrix and any NaN.
+        probe = lax.stop_gradient(operator.rmatvec(_random_unit(seed, rows, operator.dtype)))
+        scale = safe_scale(max_magnitude(probe))
+        gram = partial(_gram_product, operator, scale)
+        start = unit(probe / scale)
+    short, converged = _top_eigenvector(gram, start, (1 - tolerance) ** -2 - 1, rows, max_steps)
+    image = operator.matvec(short) / scale
+    long = unit(image)
+    left, right = (short, long) if wide else (long, short)
+    return SingularTriplet(left, scale * dot(long, image), right, converged)
 
-    # This product is half a Lanczos step, and also shows the scale, a zero matrix and any NaN.
-    probe = lax.stop_gradient(operator.rmatvec(_random_unit(seed, rows, operator.dtype)))
-    scale = safe_scale(max_magnitude(probe))
-    right, converged = _top_eigenvector(
-        lambda v: operator.rmatvec(operator.matvec(v) / scale) / scale,
-        unit(probe / scale),
-        (1 - tolerance) ** -2 - 1,
-        rows,
-        max_steps,
-    )
-    image = operator.matvec(right) / scale
-    left = unit(image)
-    value = scale * dot(left, image)
-    return SingularTriplet(left, value, right, converged)
+
+def _gram_product(operator: Operator, scale: jax.Array, vector: jax.Array) -> jax.Array:
+    return operator.rmatvec(operator.matvec(vector) / scale) / scale
 
 
 def _random_unit(seed: Scalar, size: int, dtype: Any) -> jax.Array:

@@ -111,8 +111,9 @@ def _window(start: int, size: int, leaf: Any) -> Any:
     """`leaf[start : start + size]` on the device, its last round repeated to fill it."""
     if isinstance(leaf, jax.Array) and len(leaf) == size:
         return leaf
-    rounds = np.minimum(np.arange(start, start + size), len(leaf) - 1)
     if is_key(leaf):
-        return leaf[rounds]
-    leaf = np.asarray(leaf)
-    return np.take(leaf, rounds, 0, aligned_empty((size, *leaf.shape[1:]), leaf.dtype), "clip")
+        return leaf[np.minimum(np.arange(start, start + size), len(leaf) - 1)]
+    part = np.asarray(leaf)[start : start + size]
+    window = aligned_empty((size, *part.shape[1:]), part.dtype)
+    window[: len(part)], window[len(part) :] = part, part[-1]
+    return window

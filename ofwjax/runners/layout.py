@@ -17,7 +17,7 @@ from ofwjax._compile import compiled, inspected, is_data
 from ofwjax._one_kernel import walk
 from ofwjax._tree import size
 from ofwjax.runners.grid import Family
-from ofwjax.runners.host import to_host
+from ofwjax.runners.host import to_device, to_host
 from ofwjax.runners.run import Result
 
 _CACHED_ENTRIES = 4000  # lanes x params that keep a round within a core's first-level cache
@@ -111,7 +111,8 @@ def chunk_player(family: Family, layout: Layout) -> Callable[[int, int | None], 
         play, sharding = partial(_play_on_mesh, mesh), NamedSharding(mesh, PartitionSpec())
     # Copy the data to the devices once, not for each chunk.
     family = jax.tree.map(
-        lambda leaf: jax.device_put(jnp.asarray(leaf), sharding) if is_data(leaf) else leaf, family
+        lambda leaf: jax.device_put(jnp.asarray(leaf), sharding) if is_data(leaf) else leaf,
+        to_device(family),
     )
 
     def play_chunk(first: int, rounds: int | None) -> Result:

@@ -14,6 +14,7 @@ from ofwjax._tree import PyTree, Scalar, is_traced
 from ofwjax.estimators import Estimator, LossFn
 from ofwjax.linalg.reductions import max_magnitude
 from ofwjax.metrics import Metrics, kernel_states, track_gap
+from ofwjax.runners.host import to_device
 from ofwjax.runners.rounds import Carry, Game, Generated
 
 
@@ -79,7 +80,8 @@ def run(
     game = make_game(opt, loss_fn, stream, key, estimator, metrics)
     check_floating(params)
     params = jax.tree.map(as_array, params)
-    result = _play_horizon(game, params, opt.init(params) if state is None else state, stream)
+    state = opt.init(params) if state is None else state
+    result = _play_horizon(game, params, state, to_device(stream))
     report(result.first_bad_round, result.unconverged)
     return result
 

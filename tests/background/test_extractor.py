@@ -1,3 +1,4 @@
+import jax
 import numpy as np
 import pytest
 from hypothesis import given
@@ -88,12 +89,8 @@ def test_bad_frames_are_explained():
 @given(st.floats(0.1, 0.9), st.integers(0, 99))
 def test_the_clean_up_is_a_median_and_a_closing(density, seed):
     mask = np.random.default_rng(seed).random((20, 31)) < density
-    grown = ndimage.maximum_filter(
-        ndimage.median_filter(mask, 5, mode="constant"), 7, mode="constant"
-    )
-    np.testing.assert_array_equal(
-        clean_up(mask), ndimage.minimum_filter(grown, 7, mode="constant", cval=1)
-    )
+    closed = ndimage.binary_closing(ndimage.median_filter(np.pad(mask, 9), 5), np.ones((7, 7)))
+    np.testing.assert_array_equal(jax.jit(clean_up)(mask), closed[9:-9, 9:-9])
 
 
 def test_scoring_follows_the_published_rules():
