@@ -24,16 +24,16 @@ _SMALL_ARRAY = 65_536  # from here on a second thread pays
 
 # What the one-kernel emitter can compile. It fails on anything else.
 _LOOPS = {"scan", "while"}
-_FREE = {*_LOOPS, "cond", "custom_jvp_call", "dynamic_update_slice", "jit"}
+_FREE = {*_LOOPS, "broadcast_in_dim", "cond", "custom_jvp_call", "dynamic_update_slice", "jit"}
 _REDUCING = {"argmax", "argmin", "dot_general", "reduce"} | {
     f"reduce_{name}" for name in ("and", "max", "min", "or", "sum")
 }
 _ELEMENTWISE = set(
-    """abs add add_any and bitcast_convert_type broadcast_in_dim clamp concatenate
+    """abs add add_any and bitcast_convert_type clamp concatenate
     convert_element_type cos div dynamic_slice eq erf_inv exp expm1 gather ge gt integer_pow iota
     is_finite le log log1p logistic lt max min mul ne neg not optimization_barrier or pad
     platform_index pow random_bits random_fold_in random_seed random_split random_unwrap
-    random_wrap reshape rsqrt select_n shift_left shift_right_logical sign sin slice split sqrt
+    random_wrap rem reshape rsqrt select_n shift_left shift_right_logical sign sin slice split sqrt
     square squeeze stop_gradient sub tanh transpose unstack xor""".split()  # noqa: SIM905
 )
 

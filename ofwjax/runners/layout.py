@@ -20,7 +20,7 @@ from ofwjax.runners.grid import Family
 from ofwjax.runners.host import to_device, to_host
 from ofwjax.runners.run import Result
 
-_CACHED_ENTRIES = 4000  # lanes x params that keep a round within a core's first-level cache
+_CACHED_ENTRIES = 2000  # lanes x params that keep a round within a core's first-level cache
 _CHUNK_WORK = 2e8  # entries x rounds in one call: a fraction of a second, so that progress shows
 
 
@@ -79,31 +79,30 @@ def _bytes(array: Any) -> int:
 
 
 @compiled
-def play_points(family: Family, lanes: int, indices: jax.Array, stop: Any = None) -> Result:
+def play_points(family: Family, lanes: int, indices: jax.Array) -> Result:
     """Play the points at these flat indices, `lanes` at a time."""
-    play = partial(family.play, stop=stop)
     if lanes == 1:
-        return lax.map(play, indices)
+        return lax.map(family.play, indices)
     padded = jnp.pad(indices, (0, -len(indices) % lanes), mode="edge")
-    results = lax.map(jax.vmap(play), padded.reshape(-1, lanes))
+    results = lax.map(jax.vmap(family.play), padded.reshape(-1, lanes))
     return jax.tree.map(lambda x: x.reshape(padded.size, *x.shape[2:])[: len(indices)], results)
 
 
 @compiled
-def _play_on_mesh(mesh: Mesh, family: Family, lanes: int, indices: jax.Array, stop: Any) -> Result:
+def _play_on_mesh(mesh: Mesh, family: Family, lanes: int, indices: jax.Array) -> Result:
     """Give each device its share of the points, and every process all of the results."""
     points = PartitionSpec("points")
-    play = partial(play_points, family, lanes, stop=stop)
+    play = partial(play_points, family, lanes)
     results = jax.shard_map(play, mesh=mesh, in_specs=points, out_specs=points, check_vma=False)
     return lax.with_sharding_constraint(results(indices), NamedSharding(mesh, PartitionSpec()))
 
 
-def chunk_player(family: Family, layout: Layout) -> Callable[[int, int | None], Result]:
-    """`play(first, rounds)`: one chunk of points on each device, brought to the host.
+def chunk_player(family: Family, layout: Layout) -> Callable[[int], Result]:
+    """`play(first)`: one chunk of points on each device, brought to the host.
 
     A chunk that passes the end of the grid repeats its last point.
     """
-    horizon, last = len(trace_point(family).out_info.losses), family.grid.size - 1
+    last = family.grid.size - 1
     play: Any = play_points
     sharding = None
     if jax.device_count() > 1:
@@ -115,9 +114,8 @@ def chunk_player(family: Family, layout: Layout) -> Callable[[int, int | None], 
         to_device(family),
     )
 
-    def play_chunk(first: int, rounds: int | None) -> Result:
+    def play_chunk(first: int) -> Result:
         indices = np.arange(first, first + layout.chunk * jax.device_count(), dtype=np.int32)
-        stop = np.int32(horizon if rounds is None else min(rounds, horizon)) if horizon else None
-        return to_host(play(family, layout.lanes, np.minimum(indices, last), stop))
+        return to_host(play(family, layout.lanes, np.minimum(indices, last)))
 
     return play_chunk

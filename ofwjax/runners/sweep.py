@@ -9,16 +9,17 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 from ofwjax._checks import check_range
-from ofwjax._compile import at_top_level, in_this_context
-from ofwjax._tree import PyTree
+from ofwjax._compile import at_top_level, compiled, in_this_context
+from ofwjax._tree import PyTree, is_key
 from ofwjax.estimators import Estimator, LossFn
 from ofwjax.metrics import Metrics
 from ofwjax.runners.checkpoint import TRIAL_ROUNDS, Checkpoint, Store, checksum
 from ofwjax.runners.grid import Family, make_grid
-from ofwjax.runners.host import aligned_empty, from_host
+from ofwjax.runners.host import aligned_empty, from_host, to_host
 from ofwjax.runners.layout import (
     Layout,
     choose_layout,
@@ -123,10 +124,12 @@ def _play_on_host(
         layout = Layout(*map(int, snapshot.read("layout", list(layout))))
     play = chunk_player(family, layout)
 
-    # A few rounds compile the code before any thread needs it, and show the result's form.
-    trial = play(0, TRIAL_ROUNDS)
+    blank = jax.tree.map(
+        lambda x: (jnp if is_key(x) else np).zeros((1, *x.shape), x.dtype),
+        trace_point(family).out_info,
+    )
     gathered = jax.tree.map(
-        lambda x: aligned_empty((size, *x.shape[1:]), x.dtype), _summarise(trial, keep)
+        lambda x: aligned_empty((size, *x.shape[1:]), x.dtype), _summarise(to_host(blank), keep)
     )
 
     def so_far() -> PyTree:
@@ -139,7 +142,7 @@ def _play_on_host(
         return last
 
     if store:
-        inputs, probe = checksum((family, family.grid.shape)), trial.losses[0, :TRIAL_ROUNDS]
+        inputs, probe = checksum((family, family.grid.shape)), np.asarray(_trial(family))
         identity = {"inputs": inputs, "probe": probe, "layout": list(layout)}
     if snapshot:
         snapshot.check_problem(inputs, probe)
@@ -147,7 +150,7 @@ def _play_on_host(
         gather(0, snapshot.read("points", so_far()))
 
     def play_and_gather(first: int) -> int:
-        return gather(first, _summarise(play(first, None), keep))
+        return gather(first, _summarise(play(first), keep))
 
     firsts = range(done, size, layout.chunk * jax.device_count())
     # XLA runs a small loop on one core, so each core of a CPU takes chunks of its own.
@@ -162,6 +165,12 @@ def _play_on_host(
     finally:
         pool.shutdown(cancel_futures=True)
     return gathered
+
+
+@compiled
+def _trial(family: Family) -> jax.Array:
+    rounds = min(TRIAL_ROUNDS, trace_point(family).out_info.losses.size)
+    return family.play(0, jnp.int32(rounds) if rounds else None).losses[:rounds]
 
 
 def _progress_bar(progress: bool | None, total: int, done: int) -> AbstractContextManager[Any]:

@@ -63,6 +63,11 @@ def test_a_small_budget_and_summaries_give_the_same_totals(swept):
     np.testing.assert_allclose(lean.final_loss, swept.losses[..., -1], rtol=1e-4)
 
 
+def test_a_sweep_compiles_once_however_many_chunks_and_threads(compilations):
+    sweep(START, STREAM[:7], GRID, memory=1)
+    assert len([seconds for seconds in compilations if seconds > max(compilations) / 3]) == 1
+
+
 def test_a_second_sweep_does_not_compile(swept, compilations):
     again = sweep(START, STREAM, GRID | {"rho": [0.3, 0.6]})
     assert not compilations
