@@ -1,8 +1,7 @@
 site_name: ofwjax
 theme:
-  name: material
-  font: false
-markdown_extensions: [tables, pymdownx.superfences, pymdownx.highlight]
+  name: readthedocs
+markdown_extensions: [tables, fenced_code]
 validation:
   omitted_files: warn
   anchors: warn

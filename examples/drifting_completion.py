@@ -48,9 +48,7 @@ def main():
 
     figure = Figure(figsize=(7, 4), layout="constrained")
     axis = figure.subplots()
-    print(
-        f"{ROUNDS:,} rounds, {BATCH} entries each, of a {SIDE} x {SIDE} rank-{RANK} matrix"
-    )
+    print(f"{ROUNDS:,} rounds, {BATCH} entries each, of a {SIDE} x {SIDE} rank-{RANK} matrix")
     print(f"{'Standing still':34} dynamic regret {jnp.sum(stream[2] ** 2):>11,.0f}")
     for name, (opt, options) in learners.items():
         ofwjax.run(opt, loss, start, stream, **options)  # compile

@@ -1,22 +1,21 @@
 """Projection-free online optimisation in JAX."""
 
 import importlib
-from types import ModuleType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ofwjax import estimators, linalg, lmo, methods, metrics, sets
 from ofwjax.methods.auto import ofw_auto
 from ofwjax.methods.line_search import ofw_line_search
 from ofwjax.methods.ofw import ofw, ofw_inexact
-from ofwjax.runners.checkpoint import Checkpoint, CheckpointError
 from ofwjax.runners.rounds import Generated
 from ofwjax.runners.run import Result, run
-from ofwjax.runners.stream import run_stream
-from ofwjax.runners.sweep import sweep
-from ofwjax.runners.sweep_result import SweepResult
 
 if TYPE_CHECKING:
     from ofwjax import background, completion, layers, plots, regret
+    from ofwjax.runners.checkpoint import Checkpoint, CheckpointError
+    from ofwjax.runners.stream import run_stream
+    from ofwjax.runners.sweep import sweep
+    from ofwjax.runners.sweep_result import SweepResult
 
 __all__ = [
     "Checkpoint",
@@ -44,9 +43,23 @@ __all__ = [
     "sweep",
 ]
 
+_RUNNERS = {
+    "Checkpoint": "checkpoint",
+    "CheckpointError": "checkpoint",
+    "SweepResult": "sweep_result",
+    "run_stream": "stream",
+    "sweep": "sweep",
+}
 
-def __getattr__(name: str) -> ModuleType:
-    """Import the modules built on the core when they are first used."""
+
+def __getattr__(name: str) -> Any:
+    """Import what is built on the core when it is first used."""
+    if name in _RUNNERS:
+        return getattr(importlib.import_module(f"ofwjax.runners.{_RUNNERS[name]}"), name)
     if name in __all__:
         return importlib.import_module(f"ofwjax.{name}")
     raise AttributeError(f"module 'ofwjax' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -6,7 +6,6 @@ from typing import Any, ParamSpec, TypeVar
 
 import jax
 import numpy as np
-from jax.extend.core import get_opaque_trace_state
 
 from ofwjax._one_kernel import call_as_one_kernel
 
@@ -41,6 +40,8 @@ def _key(leaf: Any) -> Hashable:
 
 def at_top_level() -> bool:
     """Whether no JAX transformation is tracing the caller."""
+    from jax.extend.core import get_opaque_trace_state  # too slow to import with the package
+
     current = get_opaque_trace_state()
     with jax.core.eval_context():
         return current == get_opaque_trace_state()

@@ -7,15 +7,17 @@ arithmetic of a round on a hundred entries. From jax 0.11 on, XLA is left to dec
 import math
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental.xla_metadata import set_xla_metadata
-from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
 
 from ofwjax._tree import is_key
+
+if TYPE_CHECKING:
+    from jax.extend.core import Jaxpr, JaxprEqn
 
 R = TypeVar("R")
 
@@ -66,15 +68,17 @@ def _marked_call(evaluate: Callable[[list], list], inputs: list) -> list:
     return lax.optimization_barrier((handle, outputs, inputs))[1]
 
 
-def walk(jaxpr: Jaxpr, looped: bool = False) -> Iterator[tuple[JaxprEqn, bool]]:
+def walk(jaxpr: "Jaxpr", looped: bool = False) -> Iterator[tuple["JaxprEqn", bool]]:
     """Every equation, and whether it is inside a loop."""
+    from jax.extend.core import jaxprs_in_params
+
     for equation in jaxpr.eqns:
         yield equation, looped
         for inner in jaxprs_in_params(equation.params):
             yield from walk(inner, looped or equation.primitive.name in _LOOPS)
 
 
-def _is_simple(equation: JaxprEqn, looped: bool) -> bool:
+def _is_simple(equation: "JaxprEqn", looped: bool) -> bool:
     name = equation.primitive.name
     inputs: list[Any] = [variable.aval for variable in equation.invars]
     outputs: list[Any] = [variable.aval for variable in equation.outvars]

@@ -41,7 +41,7 @@ def scan(
 
 
 def unfused(function: Callable[[], PyTree], true: jax.Array) -> PyTree:
-    """`function()`, computed once into buffers of its own. `true` is a condition that XLA cannot prove.
+    """`function()`, computed once into its own buffers. XLA must be unable to prove `true`.
 
     XLA would otherwise redo it inside each operation that reads it. In jax 0.10 it fuses through
     an optimisation barrier, but never through a conditional.

@@ -13,7 +13,7 @@ from ofwjax.background.masks import clean_up
 from ofwjax.linalg.products import matmul
 
 _PROBES = 1024  # values of a frame that its lighting is fitted on
-_FLOOR = 0.3  # of the threshold, in standard deviations of the scene
+_FLOOR = 0.25  # of the threshold, in standard deviations of the scene
 _SIGMAS = 4.0  # times the pixel's usual distance from the background
 _FRAME_SIGMAS = 4.0  # times this frame's typical error
 

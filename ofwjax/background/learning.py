@@ -22,6 +22,7 @@ WINDOW = 4  # frames that a step learns from, evenly spaced over its period
 _GAIN = 0.2  # the share of the exact line search's step that a settled model takes
 _PULL = 0.02  # of a pixel that looks like motion
 _NOISE_GAIN = 0.05
+_RESTLESS_GAIN = 0.25
 _PATIENCE = 300  # frames after which something that stopped is background
 _MEMORY = 0.98  # of the coefficients' second moments, for each window
 
@@ -80,10 +81,11 @@ def learn(model: Model, window: Window, seen: jax.Array, fraction: float) -> Mod
     # object of the first frame has left, it pulls with its whole error; if not, it is noise.
     overdue = stalled > jnp.minimum(seen / 4, _PATIENCE)
     steady = _mean(distance(error - error[-1])) < 0.25 * _mean(size) + noise
-    trust = jnp.where(moving & ~(overdue & (stalled > 3 * PERIOD)), _PULL, 1.0)
+    restless = ~steady & (stalled > jnp.clip(seen / 2, 3 * PERIOD, _PATIENCE))
+    trust = jnp.where(moving & ~restless, _PULL, 1.0)
     # Bounded both ways, so that the noise follows a median, which missed objects cannot inflate.
     change = _mean(trust * jnp.clip(size - noise, -noise / 2, noise / 2 + 0.5))
-    noise += jnp.maximum(_NOISE_GAIN, 1 / (visits + 1)) * change
+    noise += jnp.where(restless, _RESTLESS_GAIN, jnp.maximum(_NOISE_GAIN, 1 / (visits + 1))) * change
     gain = jnp.maximum(_GAIN, 1 / (visits + 1))
     weight = unfused(lambda: jnp.where(overdue & steady, 1, gain * trust), seen >= 0)
     gradient = unfused(lambda: error * weight[:, None], seen >= 0)

@@ -15,7 +15,7 @@ _PASSES = (2, jnp.add), (3, jnp.bitwise_or), (3, jnp.bitwise_and)  # vote, grow,
 
 
 def clean_up(masks: Any) -> jax.Array:
-    """A 5 x 5 median and then a 7 x 7 closing, over the last two axes. Outside the frame is still."""
+    """A 5 x 5 median and then a 7 x 7 closing, over the last two axes, with nothing outside."""
     image = jnp.asarray(masks, bool).astype(jnp.uint8)
     true = image.ravel()[0] + image.ravel()[-1] < 3
     margin = sum(reach for reach, _ in _PASSES)
@@ -29,7 +29,7 @@ def clean_up(masks: Any) -> jax.Array:
 
 
 def _slide(image: jax.Array, reach: int, combine: Callable[..., jax.Array], axis: int) -> jax.Array:
-    """Combine each window along an axis by shifted slices, which vectorise, unlike `reduce_window`."""
+    """Combine windows along an axis by shifted slices, which vectorise, unlike `reduce_window`."""
     length = image.shape[axis] - 2 * reach
     shifts = (lax.slice_in_dim(image, i, i + length, axis=axis) for i in range(2 * reach + 1))
     combined = functools.reduce(combine, shifts)

@@ -123,7 +123,7 @@ class RatingModel:
             )
         check_range("Each rating", ratings, -1e15, 1e15, remedy="Drop or fill missing ratings.")
         count = len(ratings)
-        batch_size = min(check_count("batch_size", batch_size), max(count, 1))
+        batch_size = min(check_count("batch_size", batch_size), _room(count, 128))
         check_range("batch_size", batch_size, 1, MEMORY)
         user_ids, item_ids = _Ids(self._users.ids), _Ids(self._items.ids)
         columns = (

@@ -18,6 +18,7 @@ from ofwjax.lmo.arguments import check_vertex
 from ofwjax.methods import rounding
 from ofwjax.methods.directions import DirectionRule
 from ofwjax.methods.rates import Rate, rate_at
+from ofwjax.methods.value_fn import ValueFn
 from ofwjax.sets import Set, as_set
 from ofwjax.sets.base import dense
 
@@ -193,6 +194,8 @@ def _update(
     if params is None:
         raise ValueError("A Frank-Wolfe step needs the params: call update(grads, state, params).")
     params = jax.tree.map(jnp.asarray, params)
+    if isinstance(extra.get("value_fn"), ValueFn):
+        extra["value_fn"] = extra["value_fn"].beside(updates)
 
     def like_params(g: jax.Array, x: jax.Array) -> jax.Array:
         if jnp.shape(g) != x.shape:

@@ -90,8 +90,8 @@ class MetaFrankWolfe:
     ) -> tuple[Learner, FrankWolfeState]:
         """Charge one learner a linear loss, and find its next vertex."""
         charge_sum = jax.tree.map(jnp.add, learner.charge_sum, charge)
-        lengths = [norm(ravel(part)[0]) for _, part in factors.split(self.domain, charge)]
-        lengths = lax.stop_gradient(jnp.asarray(lengths, learner.charge_size.dtype))
+        norms = [norm(ravel(part)[0]) for _, part in factors.split(self.domain, charge)]
+        lengths = lax.stop_gradient(jnp.asarray(norms, learner.charge_size.dtype))
         charge_size = jnp.hypot(learner.charge_size, lengths)
         parts = [
             _perturbed(part, self.perturbation * charge_size[k], seed * len(charge_size) + k)

@@ -4,6 +4,7 @@ Every leaf of the params has a leading axis of agents, and the domain is one age
 the sum of the agents' losses, so that row i of its gradient is agent i's own.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -19,9 +20,9 @@ from ofwjax._tree import PyTree, Scalar, is_traced, pytree_class, ravel, real_li
 from ofwjax.linalg.products import matmul
 from ofwjax.methods.kernel import FrankWolfe, FrankWolfeState, Method, transformation
 from ofwjax.methods.leader import hazan_leader
-from ofwjax.methods.projected import DescentState, ProjectedDescent, check_length
+from ofwjax.methods.projected import DescentState, ProjectedDescent
 from ofwjax.methods.projections import check_projectable
-from ofwjax.methods.rates import Rate
+from ofwjax.methods.rates import Rate, check_rate
 from ofwjax.methods.stochastic import decay
 
 _STOCHASTIC_TOLERANCE = 1e-5
@@ -144,7 +145,7 @@ def decentralised_mirror_descent(
     >>> optax.apply_updates(x, updates).ravel()
     Array([1., 4.], dtype=float32)
     """
-    domain, step_size = sets.as_set(domain), check_length("step_size", step_size)
+    domain, step_size = sets.as_set(domain), check_rate("step_size", step_size, math.inf)
     if mirror == "euclidean":
         check_projectable(domain)
         agent = ProjectedDescent(domain, step_size)

@@ -1,5 +1,6 @@
 """Online gradient descent: the baseline that pays for a projection in every round."""
 
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -7,13 +8,12 @@ import jax.numpy as jnp
 import optax
 from jax import lax
 
-from ofwjax._checks import check_range
 from ofwjax._tree import PyTree, cast_like, pytree_class, real_like, widen
 from ofwjax.linalg.reductions import max_magnitude
 from ofwjax.methods import rounding
 from ofwjax.methods.kernel import transformation
 from ofwjax.methods.projections import check_projectable, init_threshold, project
-from ofwjax.methods.rates import Rate
+from ofwjax.methods.rates import Rate, check_rate, rate_at
 from ofwjax.sets import Set, as_set
 
 
@@ -63,7 +63,7 @@ class ProjectedDescent:
         self, gradient: PyTree, state: DescentState, point: PyTree
     ) -> tuple[PyTree, DescentState]:
         """The next point, from `point`."""
-        step_size = length_at(self.step_size, state.count)
+        step_size = rate_at(self.step_size, state.count, math.inf)
         slope = jax.tree.map(lambda g: real_like(step_size, g) * g, gradient)
         finite = jnp.isfinite(max_magnitude(jax.tree.map(jnp.subtract, point, slope)))
         point, threshold = self.descend(point, slope, state.threshold)
@@ -83,24 +83,6 @@ class ProjectedDescent:
         if state.remainder is not None:
             state = state._replace(remainder=jax.tree.map(rounding.lost_in_rounding, move, params))
         return cast_like(move, params), state._replace(count=optax.safe_increment(state.count))
-
-
-def check_length(name: str, length: Rate) -> Rate:
-    """Return `length`, or raise unless it is a schedule or one number that is at least 0."""
-    if not callable(length):
-        check_range(name, length)
-        if jnp.ndim(length):
-            raise ValueError(
-                f"{name} must be one number, got shape {jnp.shape(length)}. "
-                "Use ofwjax.sweep or jax.vmap to try several."
-            )
-    return length
-
-
-def length_at(length: Rate, count: jax.Array) -> jax.Array:
-    """A gradient step's length in round `count`: NaN if negative, since that would climb."""
-    value = jnp.asarray(length(count) if callable(length) else length)
-    return jnp.where(value >= 0, value, jnp.nan)
 
 
 def projected_descent(domain: Any, step_size: Rate) -> optax.GradientTransformationExtraArgs:
@@ -128,4 +110,4 @@ def projected_descent(domain: Any, step_size: Rate) -> optax.GradientTransformat
     """
     domain = as_set(domain)
     check_projectable(domain)
-    return transformation(ProjectedDescent(domain, check_length("step_size", step_size)))
+    return transformation(ProjectedDescent(domain, check_rate("step_size", step_size, math.inf)))

@@ -79,7 +79,7 @@ def _lower_to_sum(
         return threshold, following, mass, count, turn + 1, going
 
     first = jnp.clip(guess - shift, lowest, top)
-    start = first, first, total, jnp.int32(-1), jnp.int32(0), jnp.bool_(True)
+    start: tuple[jax.Array, ...] = first, first, total, jnp.int32(-1), jnp.int32(0), jnp.bool_(True)
     threshold, _, mass, *_ = lax.while_loop(lambda search: search[-1], newton, start)
     # The threshold's rounding error counts once for every positive entry.
     tight = (threshold > floor) & (mass > 0) | (mass > total)

@@ -23,10 +23,11 @@ def choose_rate(name: str, rate: Rate | None, horizon: Scalar | None, exponent: 
     return horizon**exponent
 
 
-def check_rate(name: str, rate: Rate) -> Rate:
+def check_rate(name: str, rate: Rate, high: float = 1) -> Rate:
     """Return `rate`, or raise unless it is a schedule or a single number in its range."""
     if not callable(rate):
-        check_range(name, rate, 0, 1, open_low=name == "rho", remedy="It is a mixing weight.")
+        remedy = "It is a mixing weight." if high == 1 else ""
+        check_range(name, rate, 0, high, open_low=name == "rho", remedy=remedy)
         if jnp.ndim(rate):
             raise ValueError(
                 f"{name} must be one number, got shape {jnp.shape(rate)}. "
@@ -35,7 +36,7 @@ def check_rate(name: str, rate: Rate) -> Rate:
     return rate
 
 
-def rate_at(rate: Rate, count: jax.Array) -> jax.Array:
-    """The rate in round `count`. Outside [0, 1] it is NaN, since it would leave the set."""
+def rate_at(rate: Rate, count: jax.Array, high: float = 1) -> jax.Array:
+    """The rate in round `count`. Outside [0, high] it is NaN, so that it cannot go unnoticed."""
     value = jnp.asarray(rate(count) if callable(rate) else rate)
-    return jnp.where((value >= 0) & (value <= 1), value, jnp.nan)
+    return jnp.where((value >= 0) & (value <= high), value, jnp.nan)

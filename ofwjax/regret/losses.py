@@ -11,7 +11,7 @@ from ofwjax._checks import check_floating
 from ofwjax._compile import compiled
 from ofwjax._tree import PyTree, is_traced, pytree_class, size, widen
 from ofwjax.estimators import LossFn
-from ofwjax.runners.rounds import Generated
+from ofwjax.runners.rounds import Generated, round_keys
 from ofwjax.runners.run import as_array, count_rounds
 from ofwjax.sets import Set, as_set
 
@@ -47,7 +47,7 @@ class Batches:
         """Round t's batch, as `run` sees it."""
         if isinstance(self.stream, Generated):
             assert self.key is not None
-            return self.stream.make_batch(jax.random.split(jax.random.fold_in(self.key, t))[1], t)
+            return self.stream.make_batch(round_keys(self.key, t)[1], t)
         return jax.tree.map(lambda a: lax.dynamic_index_in_dim(a, t, keepdims=False), self.stream)
 
 

@@ -53,18 +53,21 @@ def play_chunk(carry: PyTree, kernel: Kernel, chunk: PyTree, stop: Any) -> tuple
 
 def copy(tree: PyTree) -> PyTree:
     """The tree in buffers of its own, strongly typed."""
-    return jax.tree.map(lambda leaf: jnp.array(leaf, getattr(leaf, "dtype", None)), tree)
+    return jax.tree.map(lambda leaf: jnp.array(leaf, jax.typeof(leaf).dtype), tree)
 
 
 def ahead(items: Iterable[Any]) -> Iterator[Any]:
     """The same items, each fetched by a thread while the one before is in use."""
     end = object()
     fetch = in_this_context(partial(next, iter(items), end))
-    with ThreadPoolExecutor(1, "ofwjax-loader") as loader:
+    loader = ThreadPoolExecutor(1, "ofwjax-loader")
+    try:
         coming = loader.submit(fetch)
         while (item := coming.result()) is not end:
             coming = loader.submit(fetch)
             yield item
+    finally:
+        loader.shutdown(wait=False)  # a live source may be silent for long
 
 
 def grouped(batches: Iterable[PyTree], size: int | None = None) -> Iterator[PyTree]:

@@ -14,6 +14,7 @@ from ofwjax._tree import PyTree, is_key, pytree_class, static
 from ofwjax.estimators import Estimator, LossFn
 from ofwjax.linalg.products import inner
 from ofwjax.linalg.reductions import max_magnitude
+from ofwjax.methods.value_fn import ValueFn
 from ofwjax.metrics import Metrics, Round
 
 
@@ -39,6 +40,11 @@ class Generated:
         check_count("rounds", self.rounds, 0)
 
 
+def round_keys(key: jax.Array, t: jax.Array) -> tuple[Any, Any]:
+    """Round t's keys: the estimator's, and a generated batch's."""
+    return jax.random.fold_in(key, 2 * t), jax.random.fold_in(key, 2 * t + 1)
+
+
 @pytree_class
 class Game:
     """A learner, its loss, and what it may see of that loss."""
@@ -55,9 +61,8 @@ class Game:
     ) -> tuple[Carry, tuple[jax.Array, dict[str, PyTree]]]:
         """Suffer the loss of a round, given as its number and its batch, then learn from it."""
         (params, state, good_rounds), (t, batch) = carry, round
-        key: Any = None if self.key is None else jax.random.fold_in(self.key, t)
+        key, batch_key = (None, None) if self.key is None else round_keys(self.key, t)
         if self.make_batch is not None:
-            key, batch_key = jax.random.split(key)
             batch = self.make_batch(batch_key, t)
 
         value_fn: Callable[[PyTree], jax.Array]
@@ -72,7 +77,12 @@ class Game:
         gradient = jax.tree.map(jnp.conj, gradient)  # optax's convention for complex params
 
         updates, new_state = optax.with_extra_args_support(self.opt).update(
-            gradient, state, params, value=value, grad=gradient, value_fn=value_fn
+            gradient,
+            state,
+            params,
+            value=value,
+            grad=gradient,
+            value_fn=ValueFn(value_fn, gradient),
         )
         moved = optax.apply_updates(params, updates)
         # This library's own states know, which saves a pass over the params.
@@ -84,7 +94,7 @@ class Game:
         new_state = jax.tree.map(_keep_dtype, new_state, state)
         return Carry(moved, new_state, good_rounds + sound.all()), (loss, records)
 
-    def _estimate(self, batch: PyTree, key: jax.Array, params: PyTree) -> PyTree:
+    def _estimate(self, batch: PyTree, key: Any, params: PyTree) -> PyTree:
         assert self.estimator is not None
         return self.estimator(self.loss_fn, params, batch, key)
 

@@ -59,10 +59,11 @@ def run_stream(
         chunk_size: The rounds in one compiled call. By default the first chunk's length, or a few
             megabytes of single batches.
         curves: If False, keep no losses or metrics, so that memory is constant for ever.
-        on_chunk: Called with each chunk's result. Returning True ends the stream.
+        on_chunk: Called with each chunk's result. Returning True ends the stream; one more chunk
+            will have been read from it, and not played.
         checkpoint: A folder in which to save progress, and from which to resume bit for bit.
 
-    >>> import jax.numpy as jnp
+    >>> import numpy as np
     >>> from ofwjax import ofw, sets
     >>> targets = (np.array([0.5, 0.0]) for _ in range(100))
     >>> loss_fn = lambda x, target: jnp.sum((x - target) ** 2)

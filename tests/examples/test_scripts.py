@@ -1,6 +1,7 @@
 import re
 import runpy
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -17,7 +18,9 @@ def script(monkeypatch, capsys, tmp_path):
         monkeypatch.setattr(
             sys, "argv", [name, *map(str, arguments), "--out", str(tmp_path / "out.png")]
         )
-        runpy.run_module(f"examples.{name}", run_name="__main__")
+        runpy.run_path(
+            str(Path(__file__).parents[2] / "examples" / f"{name}.py"), run_name="__main__"
+        )
         assert np.std(Image.open(tmp_path / "out.png")) > 0
         found = re.findall(rf"{label} +([\d.,e+]*\d)", capsys.readouterr().out)
         return [float(number.replace(",", "")) for number in found]

@@ -215,3 +215,14 @@ def test_every_iterate_is_feasible(step_size, rho, radius, seed):
         opt, squared_error, jnp.zeros(4), targets(30, 4, seed=seed), metrics={"x": metrics.iterate}
     )
     assert np.abs(played.metrics["x"]).sum(1).max() <= radius * (1 + 1e-5)
+
+
+@pytest.mark.parametrize(
+    "wrap", [lambda opt: optax.chain(optax.clip(0.1), opt), lambda opt: optax.MultiSteps(opt, 2)]
+)
+def test_a_wrapper_that_parts_the_gradient_from_value_fn_is_refused(wrap):
+    problem = squared_error, jnp.zeros(3), jnp.full((60, 3), 0.4)
+    with pytest.raises((TypeError, ValueError), match="one_gradient=True"):
+        ofwjax.run(wrap(ofwjax.ofw_auto(sets.L2Ball())), *problem)
+    result = ofwjax.run(wrap(ofwjax.ofw_auto(sets.L2Ball(), one_gradient=True)), *problem)
+    assert result.losses[-1] < result.losses[0] / 4

@@ -106,6 +106,14 @@ def test_another_problem_is_refused_and_the_checkpoint_kept(half_done, change):
     assert files(half_done) == before
 
 
+def test_a_checkpoint_of_format_1_resumes(tmp_path):
+    folder = shutil.copytree(Path(__file__).parent / "format_1", tmp_path / "copy")
+    asked = []
+    resumed = play(lambda first: asked.append(first) or STREAM[first:], checkpoint=folder)
+    assert asked == [50]
+    chex.assert_trees_all_close(resumed, play(STREAM), rtol=1e-4, atol=1e-5)
+
+
 def test_damage_is_refused_and_left_alone(half_done, tmp_path):
     folder = shutil.copytree(half_done, tmp_path / "copy")
     for path in folder.rglob("d/*"):
