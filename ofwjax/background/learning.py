@@ -85,7 +85,9 @@ def learn(model: Model, window: Window, seen: jax.Array, fraction: float) -> Mod
     trust = jnp.where(moving & ~restless, _PULL, 1.0)
     # Bounded both ways, so that the noise follows a median, which missed objects cannot inflate.
     change = _mean(trust * jnp.clip(size - noise, -noise / 2, noise / 2 + 0.5))
-    noise += jnp.where(restless, _RESTLESS_GAIN, jnp.maximum(_NOISE_GAIN, 1 / (visits + 1))) * change
+    noise += (
+        jnp.where(restless, _RESTLESS_GAIN, jnp.maximum(_NOISE_GAIN, 1 / (visits + 1))) * change
+    )
     gain = jnp.maximum(_GAIN, 1 / (visits + 1))
     weight = unfused(lambda: jnp.where(overdue & steady, 1, gain * trust), seen >= 0)
     gradient = unfused(lambda: error * weight[:, None], seen >= 0)

@@ -96,3 +96,8 @@ def unit(x: jax.Array) -> jax.Array:
     """`x` over its Euclidean norm, for `x` of moderate scale. Zero stays zero."""
     squared = dot(x, x)
     return x * jnp.where(squared == 0, 0.0, lax.rsqrt(jnp.where(squared == 0, 1.0, squared)))
+
+
+def entry(vector: jax.Array, index: jax.Array) -> jax.Array:
+    """`vector[index]`, without the code for a negative index."""
+    return lax.dynamic_index_in_dim(vector, index, keepdims=False, allow_negative_indices=False)

@@ -6,6 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from ofwjax.linalg.reductions import entry
+
 
 class Tridiagonal(NamedTuple):
     """Row j < size has `alpha[j]` on the diagonal, and `beta[j]` joins it to row j - 1."""
@@ -16,7 +18,7 @@ class Tridiagonal(NamedTuple):
 
     def _pivot(self, j: jax.Array, shift: jax.Array, previous: jax.Array) -> jax.Array:
         """Pivot j in the LDL' factorisation of `shift - T`."""
-        return shift - _at(self.alpha, j) - _at(self.beta, j) ** 2 / previous
+        return shift - entry(self.alpha, j) - entry(self.beta, j) ** 2 / previous
 
     def _bisect(self, low: jax.Array, high: jax.Array, width: jax.Array) -> jax.Array:
         def halve(bracket: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
@@ -51,7 +53,7 @@ class Tridiagonal(NamedTuple):
         def extend(j: jax.Array, row: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
             pivot, polynomial, total = row
             pivot = self._pivot(j, shift, pivot)
-            polynomial *= pivot / _at(self.beta, j + 1)
+            polynomial *= pivot / entry(self.beta, j + 1)
             return pivot, polynomial, total + polynomial**2
 
         return lax.fori_loop(0, self.size, extend, (jnp.ones_like(shift),) * 3)[2]
@@ -69,7 +71,3 @@ class Tridiagonal(NamedTuple):
         for _ in range(3):
             vector = lax.linalg.tridiagonal_solve(*bands, vector)
         return vector[:, 0]
-
-
-def _at(vector: jax.Array, index: jax.Array) -> jax.Array:
-    return lax.dynamic_index_in_dim(vector, index, keepdims=False, allow_negative_indices=False)

@@ -7,17 +7,17 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from jax import lax
 
 from ofwjax._checks import check_real
 from ofwjax._tree import PyTree, Scalar, is_traced, ravel
+from ofwjax.linalg.assignment import assign
+from ofwjax.linalg.reductions import entry
 from ofwjax.lmo.arguments import as_square, from_matrix, nan_unless_finite, one_number, rescale
-from ofwjax.lmo.vectors import entry
 
 
 def birkhoff(direction: PyTree, radius: Scalar = 1.0) -> PyTree:
-    """`radius` times the permutation matrix of least cost, by the Hungarian algorithm.
+    """`radius` times the permutation matrix of least cost.
 
     >>> birkhoff(jnp.array([[3.0, 2.0], [2.0, 3.0]]))
     Array([[0., 1.],
@@ -25,8 +25,7 @@ def birkhoff(direction: PyTree, radius: Scalar = 1.0) -> PyTree:
     """
     check_real("The Birkhoff polytope", direction)
     cost, peak = rescale(lax.stop_gradient(as_square(direction)))
-    rows, columns = optax.assignment.hungarian_algorithm(cost)
-    chosen = jnp.zeros_like(columns).at[rows].set(columns)[:, None] == jnp.arange(len(cost))
+    chosen = assign(cost) == jnp.arange(len(cost))[:, None]
     vertex = jnp.where(chosen, one_number("radius", radius, cost), 0)
     return from_matrix(nan_unless_finite(peak, vertex), direction)
 

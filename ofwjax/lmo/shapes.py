@@ -10,7 +10,7 @@ from jax import lax
 from ofwjax._checks import check_real
 from ofwjax._tree import PyTree, Scalar, is_traced, ravel
 from ofwjax.linalg.products import matmul
-from ofwjax.linalg.reductions import argmin, max_magnitude, unit
+from ofwjax.linalg.reductions import argmin, entry, max_magnitude, unit
 from ofwjax.lmo.arguments import (
     check_finite,
     is_leaf,
@@ -19,7 +19,6 @@ from ofwjax.lmo.arguments import (
     rescale,
     shapes,
 )
-from ofwjax.lmo.vectors import entry
 
 
 def ellipsoid(direction: PyTree, matrix: Any, radius: Scalar = 1.0) -> PyTree:

@@ -6,10 +6,10 @@ import numpy as np
 
 from ofwjax._checks import check_range
 from ofwjax._tree import PyTree, Scalar, is_traced, ravel, real_like, widen
-from ofwjax.linalg.reductions import argmax_magnitude, max_magnitude, unit
+from ofwjax.linalg.reductions import argmax_magnitude, entry, max_magnitude, unit
 from ofwjax.linalg.selection import largest, largest_magnitudes, sorted_magnitudes
 from ofwjax.lmo.arguments import check_k, nan_unless_finite, one_number, rescale, spread
-from ofwjax.lmo.vectors import entry, l1_ball, one_hot, sign
+from ofwjax.lmo.vectors import l1_ball, one_hot, sign
 
 
 def weighted_l1_ball(direction: PyTree, weights: PyTree, radius: Scalar = 1.0) -> PyTree:

@@ -9,7 +9,14 @@ from jax import lax
 
 from ofwjax._checks import check_real
 from ofwjax._tree import PyTree, Scalar, cast_like, is_traced, ravel, widen
-from ofwjax.linalg.reductions import argmax_magnitude, argmin, max_magnitude, safe_scale, unit
+from ofwjax.linalg.reductions import (
+    argmax_magnitude,
+    argmin,
+    entry,
+    max_magnitude,
+    safe_scale,
+    unit,
+)
 from ofwjax.linalg.selection import largest
 from ofwjax.lmo.arguments import (
     check_exponent,
@@ -27,11 +34,6 @@ def one_hot(like: jax.Array, index: jax.Array, value: jax.Array) -> jax.Array:
     # A comparison fuses into the step that reads it, where a scatter would need its own array.
     elsewhere = nan_unless_finite(max_magnitude(like), jnp.zeros((), like.dtype))
     return jnp.where(lax.iota(jnp.int32, like.size) == index, value + elsewhere, elsewhere)
-
-
-def entry(vector: jax.Array, index: jax.Array) -> jax.Array:
-    """`vector[index]`, without the code for a negative index."""
-    return lax.dynamic_index_in_dim(vector, index, keepdims=False, allow_negative_indices=False)
 
 
 def sign(g: jax.Array) -> jax.Array:
