@@ -74,7 +74,7 @@ def cases(options):
     yield speed("generated, 352 x 288", *generated(200, 288, 352))
     if options.quick:
         return
-    yield speed("generated, 1080p", *generated(48, 1080, 1920))
+    yield speed("generated, 1080p", *generated(64, 1080, 1920))
     if options.data:
         frames, truth = sequence(options.data / "highway")
         for fraction in 1.0, 0.75, 0.5, 0.25:

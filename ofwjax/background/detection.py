@@ -8,7 +8,16 @@ import numpy as np
 from jax import lax
 
 from ofwjax._scan import scan, unfused
-from ofwjax.background.learning import PERIOD, RANK, WINDOW, Model, Window, learn, render
+from ofwjax.background.learning import (
+    PERIOD,
+    RANK,
+    WINDOW,
+    Model,
+    Window,
+    learn,
+    mean_square,
+    render,
+)
 from ofwjax.background.masks import clean_up
 from ofwjax.linalg.products import matmul
 
@@ -89,7 +98,7 @@ def play_frames(
         def differs() -> jax.Array:
             errors = (x - render(model.basis[:, c], coefficients) for c, x in enumerate(channels))
             threshold = jnp.maximum(floor, _SIGMAS * model.noise)
-            return sum(error**2 for error in errors) > len(channels) * threshold**2
+            return mean_square(errors) > threshold**2
 
         mask = clean_up(unfused(differs, true))
         window = Window(

@@ -19,7 +19,11 @@ MAX_PIXELS = 2**25  # 8K video has fewer
 Model = Literal["robust", "talk"]
 
 _MODELS: dict[str, Any] = {"robust": detection, "talk": talk}
-_CHUNK_BYTES = 2**23
+
+
+def frames_per_chunk(frame_bytes: int) -> int:
+    """Enough frames to make up for the scratch memory that each call must fault in."""
+    return int(np.clip(2**28 // frame_bytes, 1, 32))
 
 
 class Extraction(NamedTuple):
@@ -88,7 +92,7 @@ class Extractor:
         checked = filter(len, map(self._checked, chunks))
         if (first := next(checked, None)) is None:
             return
-        size = int(np.clip(_CHUNK_BYTES // first[0].nbytes, 1, 64))
+        size = min(frames_per_chunk(first[0].nbytes), 2 ** (len(first) - 1).bit_length())
         kernel, start = _kernel(self._model, self._fraction), self._started(first)
         for played in scan_chunks(kernel, start, itertools.chain([first], checked), size):
             self._state = played.carry

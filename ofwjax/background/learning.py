@@ -6,6 +6,7 @@ that moving ones hardly pull.
 """
 
 import math
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import jax
@@ -53,10 +54,10 @@ def render(basis: jax.Array, coefficients: jax.Array) -> jax.Array:
     return sum((weights[k] * basis[k] for k in range(RANK)), weights[RANK])
 
 
-def distance(residual: jax.Array) -> jax.Array:
-    """The root mean square over the colour axis, third from last."""
-    channels = jnp.unstack(residual, axis=-3)
-    return jnp.sqrt(sum(channel**2 for channel in channels) / len(channels))
+def mean_square(channels: Iterable[jax.Array]) -> jax.Array:
+    """The mean over the colours of their squares. Taken one by one, they fuse into one pass."""
+    squares = [channel**2 for channel in channels]
+    return sum(squares[1:], squares[0]) / len(squares)
 
 
 def learn(model: Model, window: Window, seen: jax.Array, fraction: float) -> Model:
@@ -71,8 +72,15 @@ def learn(model: Model, window: Window, seen: jax.Array, fraction: float) -> Mod
     def placed(image: jax.Array, part: jax.Array) -> jax.Array:
         return part if count == height else image.at[..., rows, :].set(part, unique_indices=True)
 
-    error = render(sampled(model.basis), window.coefficients) - sampled(window.frames)
-    moving, noise, size = sampled(window.masks), sampled(model.noise), distance(error)
+    basis, frames, moving, noise = map(
+        sampled, (model.basis, window.frames, window.masks, model.noise)
+    )
+    colours, true = range(frames.shape[1]), seen >= 0
+    errors = (render(basis[:, c], window.coefficients) - frames[:, c] for c in colours)
+    size = unfused(lambda: jnp.sqrt(mean_square(errors)), true)
+    flicker = jnp.sqrt(
+        mean_square(frames[0, c].astype(jnp.float32) - frames[-1, c] for c in colours)
+    )
     visits = seen * count / (PERIOD * height)
     stalled = jnp.where(
         _mean(moving * 1.0) == 1, sampled(model.stalled) + PERIOD * height / count, 0
@@ -80,17 +88,18 @@ def learn(model: Model, window: Window, seen: jax.Array, fraction: float) -> Mod
     # What looks like motion for long is background after all. If it holds still, as where an
     # object of the first frame has left, it pulls with its whole error; if not, it is noise.
     overdue = stalled > jnp.minimum(seen / 4, _PATIENCE)
-    steady = _mean(distance(error - error[-1])) < 0.25 * _mean(size) + noise
+    steady = flicker < 0.25 * _mean(size) + noise
     restless = ~steady & (stalled > jnp.clip(seen / 2, 3 * PERIOD, _PATIENCE))
     trust = jnp.where(moving & ~restless, _PULL, 1.0)
     # Bounded both ways, so that the noise follows a median, which missed objects cannot inflate.
     change = _mean(trust * jnp.clip(size - noise, -noise / 2, noise / 2 + 0.5))
-    noise += (
-        jnp.where(restless, _RESTLESS_GAIN, jnp.maximum(_NOISE_GAIN, 1 / (visits + 1))) * change
-    )
+    noise_gain = jnp.maximum(_NOISE_GAIN, 1 / (visits + 1))
+    noise += jnp.where(restless, _RESTLESS_GAIN, noise_gain) * change
     gain = jnp.maximum(_GAIN, 1 / (visits + 1))
-    weight = unfused(lambda: jnp.where(overdue & steady, 1, gain * trust), seen >= 0)
-    gradient = unfused(lambda: error * weight[:, None], seen >= 0)
+    weight = unfused(lambda: jnp.where(overdue & steady, 1, gain * trust), true)
+    gradient = unfused(
+        lambda: (render(basis, window.coefficients) - frames) * weight[:, None], true
+    )
 
     # This ball holds every window of this rank whose pixels lie within 0 to 255.
     radius = 255 * math.sqrt(RANK * window.frames.size)

@@ -17,7 +17,7 @@ from typer import Argument, Option
 from ofwjax._checks import check_range
 from ofwjax._output import claim
 from ofwjax.background import Extractor, Score, media, scene, score
-from ofwjax.background.extractor import Model
+from ofwjax.background.extractor import Model, frames_per_chunk
 from ofwjax.runners.chunks import grouped
 
 _OUTPUTS = ("background.png", "masks", "side_by_side.mp4")
@@ -55,7 +55,7 @@ def background(
     try:
         with ExitStack() as stack:
             bar = stack.enter_context(tqdm(total=clip.length, unit=" frames"))
-            for frames, masks in extractor.stream(grouped(clip.frames)):
+            for frames, masks in extractor.stream(grouped(clip.frames, frames_per_chunk)):
                 if not done:  # earlier output goes only once there is new output
                     folder.mkdir(parents=True, exist_ok=True)
                     for stale in folder.glob("[0-9]" * 6 + "*.png"):

@@ -74,9 +74,8 @@ def top_singular_triplet(
     operator = operator.adjoint() if wide else operator  # iterate on the shorter side
     rows, columns = operator.shape
     if columns <= _DENSE_UP_TO and isinstance(matrix, jax.Array | np.ndarray):
-        scale = safe_scale(max_magnitude(matrix))
-        a = widen(matrix) / scale
-        gram = partial(matmul, matmul(a, a.conj().T) if wide else matmul(a.conj().T, a))
+        entries, scale = _scaled_gram(widen(matrix), wide)
+        gram = partial(matmul, entries)
         start = jnp.zeros(columns, operator.dtype)
     else:
         # This product is half a Lanczos step, and also shows the scale, a zero matrix and any NaN.
@@ -89,6 +88,25 @@ def top_singular_triplet(
     long = unit(image)
     left, right = (short, long) if wide else (long, short)
     return SingularTriplet(left, scale * dot(long, image), right, converged)
+
+
+def _scaled_gram(matrix: jax.Array, wide: bool) -> tuple[jax.Array, jax.Array]:
+    """The Gram matrix of the shorter side of `matrix / scale`, and that scale."""
+
+    def gram(a: jax.Array) -> jax.Array:
+        if wide and len(a) <= 4:  # a matrix product would first repack the long rows
+            return jnp.stack([matmul(a, row.conj()) for row in a], axis=1)
+        return matmul(a, a.conj().T) if wide else matmul(a.conj().T, a)
+
+    # Scaling first would cost two more passes, which only an extreme scale needs.
+    plain = gram(matrix)
+    size = max_magnitude(plain)
+    moderate = (size > 1e-20) & (size < 1e20)
+    return lax.cond(
+        moderate,
+        lambda: (plain / jnp.where(moderate, size, 1), jnp.sqrt(size)),
+        lambda: (gram(matrix / (scale := safe_scale(max_magnitude(matrix)))), scale),
+    )
 
 
 def _gram_product(operator: Operator, scale: jax.Array, vector: jax.Array) -> jax.Array:

@@ -100,7 +100,9 @@ class Losses(Batches):
         return jnp.append(chunks[:-1], chunks[-1, chunks.size - self.rounds :])
 
     def _chunk_length(self, x: PyTree) -> int:
-        return max(1, min(_CHUNK_ENTRIES // self.width(x), _CHUNK_ROUNDS, self.rounds))
+        length = _CHUNK_ENTRIES // self.width(x)
+        # XLA sums a few long rows far more slowly than it adds them one by one.
+        return max(1, min(length, _CHUNK_ROUNDS, self.rounds)) if length >= 8 else 1
 
     def _chunk_starts(self, x: PyTree) -> jax.Array:
         return jnp.arange(0, self.rounds, self._chunk_length(x), dtype=jnp.int32)

@@ -70,15 +70,19 @@ def ahead(items: Iterable[Any]) -> Iterator[Any]:
         loader.shutdown(wait=False)  # a live source may be silent for long
 
 
-def grouped(batches: Iterable[PyTree], size: int | None = None) -> Iterator[PyTree]:
-    """Single rounds as chunks of `size`: by default a few megabytes' worth."""
+def rounds_per_chunk(batch_bytes: int) -> int:
+    """A few megabytes' worth."""
+    return int(np.clip(_CHUNK_BYTES // max(batch_bytes, 1), 1, _CHUNK_ROUNDS))
+
+
+def grouped(batches: Iterable[PyTree], size: int | Callable[[int], int]) -> Iterator[PyTree]:
+    """Single rounds as chunks of `size`, which may be a function of one round's bytes."""
     group: list[PyTree] = []
     try:
         for batch in batches:
             group.append(jax.tree.map(_stackable, batch))  # a reader may fill its buffer again
-            if size is None:
-                batch_bytes = sum(leaf.nbytes for leaf in jax.tree.leaves(group))
-                size = int(np.clip(_CHUNK_BYTES // max(batch_bytes, 1), 1, _CHUNK_ROUNDS))
+            if callable(size):
+                size = size(sum(leaf.nbytes for leaf in jax.tree.leaves(group)))
             if len(group) == size:
                 full, group = group, []
                 yield jax.tree.map(_stack, *full)

@@ -59,12 +59,12 @@ def choose_layout(family: Family, memory: float) -> Layout:
 
     names = {equation.primitive.name for equation, looped in equations if looped}
     entries = max(size(result.params), *map(size, jax.tree.leaves(result.state)), 1)
-    lanes = min(max(_CACHED_ENTRIES // entries, 1), 32)
+    lanes = 2 ** int(np.clip(math.log2(_CACHED_ENTRIES / entries), 0, 4))  # whole SIMD registers
     if "while" in names:  # in lockstep, every point would wait for the slowest oracle
         lanes = 1
     elif "random_bits" in names and "seed" not in family.grid.values:
         lanes = 32  # the lanes share one draw, which costs more than their rounds
-    lanes = _even(share, min(lanes, most))
+    lanes = min(lanes, most)
     groups = min(most // lanes, _CHUNK_WORK / (lanes * entries * max(result.losses.size, 1)))
     return Layout(lanes, lanes * _even(-(-share // lanes), max(int(groups), 1)))
 

@@ -15,7 +15,7 @@ from ofwjax._tree import PyTree
 from ofwjax.estimators import Estimator, LossFn
 from ofwjax.metrics import Metrics, track_gap
 from ofwjax.runners.checkpoint import Checkpoint, Store
-from ofwjax.runners.chunks import copy, grouped, scan_chunks
+from ofwjax.runners.chunks import copy, grouped, rounds_per_chunk, scan_chunks
 from ofwjax.runners.journal import Journal, Progress, joined
 from ofwjax.runners.rounds import Game
 from ofwjax.runners.run import (
@@ -81,7 +81,11 @@ def run_stream(
 
     def open_at(first_round: int) -> Iterator[PyTree]:
         items = batches(first_round) if callable(batches) else batches
-        return filter(count_rounds, items) if chunked else grouped(items, chunk_size)
+        return (
+            filter(count_rounds, items)
+            if chunked
+            else grouped(items, chunk_size or rounds_per_chunk)
+        )
 
     progress = Progress(start, 0, [], 0)
     if checkpoint is None:
