@@ -10,6 +10,8 @@ import numpy as np
 import psutil
 from threadpoolctl import threadpool_limits
 
+UNTUNED = ("copt", "JAX by hand")
+
 
 @dataclass
 class Case:
@@ -22,7 +24,7 @@ class Case:
     units: int  # rounds, calls, frames or ratings: times are for one of these
     ours: Callable[[], float]
     peers: dict[str, Callable[[], float]] = field(default_factory=dict)
-    target: float = 2.0
+    target: float = 2.0  # over the tuned peers; over `UNTUNED` ones it is at most 2
     dtype: str = "float32"
     tolerance: float = 0.01
     least_bytes: int = 0  # the memory traffic for one unit that no implementation can avoid
@@ -88,12 +90,14 @@ def measure(case, bandwidth, quick=False):
         "bandwidth": case.least_bytes * case.units / ours / bandwidth
         if case.least_bytes
         else np.nan,
-        "target": case.target,
     }
     rows = []
     for name, (elapsed, theirs) in peers.items():
         excess = (quality - theirs) / max(abs(theirs), 1e-30)
         verdict = "same" if abs(excess) <= case.tolerance else "worse" if excess > 0 else "better"
         peer = {"peer": name, "peer_us": 1e6 * elapsed / case.units, "peer_quality": theirs}
-        rows.append(shared | peer | {"ratio": elapsed / ours, "our_quality_is": verdict})
+        target = min(case.target, 2) if name in UNTUNED else case.target
+        rows.append(
+            shared | peer | {"ratio": elapsed / ours, "target": target, "our_quality_is": verdict}
+        )
     return rows or [shared]

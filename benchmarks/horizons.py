@@ -39,7 +39,13 @@ def problem(shape, rounds, dtype):
         targets, radius = problems.low_rank_targets(shape, rounds, dtype)
         domain, tuned = sets.NuclearBall(radius), ("SciPy", peers.scipy_nuclear)
     with jax.enable_x64(dtype == "float64"):
-        return targets, jnp.asarray(targets), jnp.zeros(shape, dtype), domain, tuned
+        return (
+            targets,
+            jnp.asarray(targets).block_until_ready(),
+            jnp.zeros(shape, dtype),
+            domain,
+            tuned,
+        )
 
 
 def describe(shape):

@@ -21,6 +21,10 @@ def line(rows):
     )
 
 
+def verdict(row):
+    return f"{row.target:g}x{'' if row.ratio >= row.target else ', missed'}" if row.target else ""
+
+
 def markdown(table):
     """One line a case, against its fastest peer."""
     lines = [
@@ -35,10 +39,14 @@ def markdown(table):
             name + (", float64" if dtype == "float64" else ""),
             figure(best.ofwjax_us),
             best.peer if timed else "",
-            f"{best.ratio:.1f}x" if timed else "",
-            f"{best.target:g}x{'' if best.ratio >= best.target else ', missed'}" if timed else "",
+            f"{best.ratio:.{1 if best.ratio >= 5 else 2}f}x" if timed else "",
+            verdict(best) if timed else "",
             best.our_quality_is if timed else "",
-            "; ".join(f"{row.peer} {row.ratio:.1f}x" for row in others),
+            "; ".join(
+                f"{row.peer} {row.ratio:.1f}x"
+                + (f" (target {verdict(row)})" if row.target > best.target else "")
+                for row in others
+            ),
             f"{best.compile_s:.1f}",
             f"{best.peak_mb:.0f}",
             "" if np.isnan(best.bandwidth) else f"{best.bandwidth:.0%}",
@@ -48,7 +56,9 @@ def markdown(table):
 
 
 def chart(table, machine):
-    worst = table.groupby(["case", "dtype"], sort=False)[["ratio", "target"]].min().dropna()
+    timed = table.dropna(subset="ratio")
+    fastest = timed.groupby(["case", "dtype"], sort=False).ratio.idxmin()
+    worst = timed.loc[fastest].set_index(["case", "dtype"])
     labels = [name + (", float64" if dtype == "float64" else "") for name, dtype in worst.index]
     picture = Figure(figsize=(9, 1.2 + 0.19 * len(worst)), layout="constrained")
     axis = picture.subplots()
@@ -63,7 +73,7 @@ def chart(table, machine):
 
 
 def write(table, machine, folder):
-    table = table.reindex(columns=table.columns.union(["ratio"], sort=False))
+    table = table.reindex(columns=table.columns.union(["ratio", "target"], sort=False))
     folder.mkdir(parents=True, exist_ok=True)
     table.to_csv(folder / "results.csv", index=False)
     suites = table.groupby("suite", sort=False)

@@ -57,7 +57,9 @@ def speed(name, frames, truth, fraction=1.0):
 
     rivals = {name: lambda name=name: error(opencv(name, frames), truth) for name in SUBTRACTORS}
     name = f"extract, {name}" + (f", learning from {fraction:.0%}" if fraction < 1 else "")
-    return Case(name, len(frames), ours, rivals if fraction == 1 else {}, repeats=2)
+    return Case(
+        name, len(frames), ours, rivals if fraction == 1 else {}, repeats=2 if fraction == 1 else 4
+    )
 
 
 def generated(*shape):

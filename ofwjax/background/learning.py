@@ -6,11 +6,12 @@ that moving ones hardly pull.
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from ofwjax import lmo
 from ofwjax._scan import unfused
@@ -61,56 +62,71 @@ def mean_square(channels: Iterable[jax.Array]) -> jax.Array:
 
 
 def learn(model: Model, window: Window, seen: jax.Array, fraction: float) -> Model:
-    """Update the model from a share of the window's rows of pixels."""
+    """Update the model from a share of the window's pixels: each band of rows in its turn."""
     height = model.noise.shape[0]
     count = math.ceil(fraction * height)
-    rows = (jnp.arange(count) * height // count + seen // PERIOD) % height
+    bands = math.ceil(height / count)
+    first = jnp.minimum(seen // PERIOD % bands * count, height - count)
 
+    # A band of whole rows is read in place, where scattered pixels would have to be copied.
     def sampled(image: jax.Array) -> jax.Array:
-        return image if count == height else image.at[..., rows, :].get(mode="promise_in_bounds")
+        return lax.dynamic_slice_in_dim(image, first, count, image.ndim - 2)
 
     def placed(image: jax.Array, part: jax.Array) -> jax.Array:
-        return part if count == height else image.at[..., rows, :].set(part, unique_indices=True)
+        return lax.dynamic_update_slice_in_dim(image, part, first, image.ndim - 2)
 
-    basis, frames, moving, noise = map(
-        sampled, (model.basis, window.frames, window.masks, model.noise)
-    )
-    colours, true = range(frames.shape[1]), seen >= 0
+    def apart(function: Callable[[], Any]) -> Any:
+        return unfused(function, seen >= 0)
+
+    basis, frames = sampled(model.basis), sampled(window.frames)
+    colours = range(frames.shape[1])
     errors = (render(basis[:, c], window.coefficients) - frames[:, c] for c in colours)
-    size = unfused(lambda: jnp.sqrt(mean_square(errors)), true)
-    flicker = jnp.sqrt(
-        mean_square(frames[0, c].astype(jnp.float32) - frames[-1, c] for c in colours)
+    changes = (frames[0, c].astype(jnp.float32) - frames[-1, c] for c in colours)
+    size, flicker = apart(lambda: [jnp.sqrt(mean_square(x)) for x in (errors, changes)])
+    interval = PERIOD * height / count
+    moving, noise, stalled = apart(
+        lambda: [sampled(x) for x in (window.masks, model.noise, model.stalled)]
     )
-    visits = seen * count / (PERIOD * height)
-    stalled = jnp.where(
-        _mean(moving * 1.0) == 1, sampled(model.stalled) + PERIOD * height / count, 0
+    weight, noise, stalled = apart(
+        lambda: _weigh(size, flicker, moving, noise, stalled, seen, interval)
     )
-    # What looks like motion for long is background after all. If it holds still, as where an
-    # object of the first frame has left, it pulls with its whole error; if not, it is noise.
-    overdue = stalled > jnp.minimum(seen / 4, _PATIENCE)
-    steady = flicker < 0.25 * _mean(size) + noise
-    restless = ~steady & (stalled > jnp.clip(seen / 2, 3 * PERIOD, _PATIENCE))
-    trust = jnp.where(moving & ~restless, _PULL, 1.0)
-    # Bounded both ways, so that the noise follows a median, which missed objects cannot inflate.
-    change = _mean(trust * jnp.clip(size - noise, -noise / 2, noise / 2 + 0.5))
-    noise_gain = jnp.maximum(_NOISE_GAIN, 1 / (visits + 1))
-    noise += jnp.where(restless, _RESTLESS_GAIN, noise_gain) * change
-    gain = jnp.maximum(_GAIN, 1 / (visits + 1))
-    weight = unfused(lambda: jnp.where(overdue & steady, 1, gain * trust), true)
-    gradient = unfused(
-        lambda: (render(basis, window.coefficients) - frames) * weight[:, None], true
-    )
+    gradient = apart(lambda: (render(basis, window.coefficients) - frames) * weight[:, None])
 
     # This ball holds every window of this rank whose pixels lie within 0 to 255.
     radius = 255 * math.sqrt(RANK * window.frames.size)
     vertex, value, _ = lmo.nuclear_factors(gradient.reshape(WINDOW, -1), radius)
     step = value / radius
-    image = placed(jnp.zeros_like(model.basis[0]), vertex.right.reshape(gradient.shape[1:]))
+    image = apart(lambda: vertex.right.reshape(gradient.shape[1:]))
+    image = placed(jnp.zeros_like(model.basis[0]), image)
     scale = math.sqrt(image.size)
     model = _add_term(
         model, (1 - step) * window.coefficients[:, :RANK], image * scale, step * vertex.left / scale
     )
     return model._replace(noise=placed(model.noise, noise), stalled=placed(model.stalled, stalled))
+
+
+def _weigh(
+    size: jax.Array,
+    flicker: jax.Array,
+    moving: jax.Array,
+    noise: jax.Array,
+    stalled: jax.Array,
+    seen: jax.Array,
+    interval: float,
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Each error's weight in the loss, and the new noise and stall, for pixels seen this often."""
+    stalled = jnp.where(_mean(moving * 1.0) == 1, stalled + interval, 0)
+    # What looks like motion for long is background after all. If it holds still, as where an
+    # object of the first frame has left, it pulls with its whole error; if not, it is noise.
+    steady = flicker < 0.25 * _mean(size) + noise
+    settled = steady & (stalled > jnp.minimum(seen / 4, _PATIENCE))
+    restless = ~steady & (stalled > jnp.clip(seen / 2, 3 * PERIOD, _PATIENCE))
+    trust, youth = jnp.where(moving & ~restless, _PULL, 1.0), interval / (seen + interval)
+    # Bounded both ways, so that the noise follows a median, which missed objects cannot inflate.
+    change = _mean(trust * jnp.clip(size - noise, -noise / 2, noise / 2 + 0.5))
+    noise += jnp.where(restless, _RESTLESS_GAIN, jnp.maximum(_NOISE_GAIN, youth)) * change
+    weight = jnp.where(settled, 1, jnp.maximum(_GAIN, youth) * trust)
+    return weight.astype(jnp.float32), noise.astype(jnp.float32), stalled
 
 
 def _mean(frames: jax.Array) -> jax.Array:
