@@ -46,20 +46,23 @@ def running_median(frames, threshold=25):
 
 
 def error(masks, truth):
-    """One minus the F-measure, on a few frames so that scoring takes no time."""
+    """One over the F-measure, on a few frames so that scoring takes no time."""
     step = len(masks) // 8
-    return 1 - background.score(masks[step::step], truth[step::step]).f_measure
+    return 1 / background.score(masks[step::step], truth[step::step]).f_measure
 
 
 def speed(name, frames, truth, fraction=1.0):
-    def ours():
+    def ours(fraction=fraction):
         return error(background.extract(frames, fraction=fraction).masks, truth)
 
+    if fraction < 1:
+        name, rivals = (
+            f"extract, {name}, learning from {fraction:.0%}",
+            {"every pixel": partial(ours, 1.0)},
+        )
+        return Case(name, len(frames), ours, rivals, target=1, repeats=3)
     rivals = {name: lambda name=name: error(opencv(name, frames), truth) for name in SUBTRACTORS}
-    name = f"extract, {name}" + (f", learning from {fraction:.0%}" if fraction < 1 else "")
-    return Case(
-        name, len(frames), ours, rivals if fraction == 1 else {}, repeats=2 if fraction == 1 else 4
-    )
+    return Case(f"extract, {name}", len(frames), ours, rivals, repeats=2)
 
 
 def generated(*shape):

@@ -142,13 +142,16 @@ class SideBySide:
 
     def __init__(self, path: Path, rate: Fraction, height: int, width: int) -> None:
         self._container = av.open(f"file:{path}", "w")
-        self._stream = self._container.add_stream(
-            "libx264", rate.limit_denominator(65535), {"preset": "ultrafast"}
-        )
         self._size = height, width
-        # The codec needs even sides.
-        self._canvas = np.zeros((height + height % 2, 3 * width + width % 2, 3), np.uint8)
-        self._stream.height, self._stream.width = self._canvas.shape[:2]
+        rows, columns = height + height % 2, 3 * width + width % 2  # the codec needs even sides
+        self._canvas = np.zeros((rows, columns, 3), np.uint8)
+        self._stream = self._container.add_stream(
+            "libx264",
+            rate.limit_denominator(65535),
+            {"preset": "ultrafast"},
+            width=columns,
+            height=rows,
+        )
 
     def write(self, frames: np.ndarray, background: np.ndarray, masks: np.ndarray) -> None:
         """Add frames and their masks, beside one background."""

@@ -39,4 +39,6 @@ def check_rate(name: str, rate: Rate, high: float = 1) -> Rate:
 def rate_at(rate: Rate, count: jax.Array, high: float = 1) -> jax.Array:
     """The rate in round `count`. Outside [0, high] it is NaN, so that it cannot go unnoticed."""
     value = jnp.asarray(rate(count) if callable(rate) else rate)
-    return jnp.where((value >= 0) & (value <= high), value, jnp.nan)
+    # A schedule that ends at a limit can pass it by rounding.
+    inside = jnp.where(value < 0, 0, jnp.where(value > high, high, value))
+    return jnp.where(jnp.abs(value - inside) <= 1e-6, inside, jnp.nan)

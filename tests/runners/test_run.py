@@ -226,3 +226,14 @@ def test_a_wrapper_that_parts_the_gradient_from_value_fn_is_refused(wrap):
         ofwjax.run(wrap(ofwjax.ofw_auto(sets.L2Ball())), *problem)
     result = ofwjax.run(wrap(ofwjax.ofw_auto(sets.L2Ball(), one_gradient=True)), *problem)
     assert result.losses[-1] < result.losses[0] / 4
+
+
+@pytest.mark.parametrize("steps", [7, 9, 33])
+def test_a_schedule_may_end_exactly_at_a_limit(steps):
+    opt = ofwjax.ofw_inexact(
+        sets.L2Ball(),
+        optax.linear_schedule(0.1, 0.0, steps),
+        optax.linear_schedule(0.1, 1.0, steps),
+    )
+    result = ofwjax.run(opt, squared_error, jnp.zeros(3), jnp.ones((40, 3)))
+    assert result.losses[steps] == result.losses[-1] < result.losses[0]
