@@ -28,13 +28,13 @@ def scan(
         return lax.scan(step, init, xs)
 
     def turn(t: jax.Array, loop: tuple[Any, Any]) -> tuple[Any, Any]:
-        carry, y = shared_step(loop[0], _slice(xs, t))
+        carry, y = shared_step(loop[0], slice_at(xs, t))
         return carry, jax.tree.map(
             lambda ys, y: lax.dynamic_update_index_in_dim(ys, y, t, 0), loop[1], y
         )
 
     shared_step = jax.jit(step)  # traced once for its shapes and for the loop
-    _, y = shared_step.eval_shape(init, _slice(xs, jnp.uint32(0)))
+    _, y = shared_step.eval_shape(init, slice_at(xs, jnp.uint32(0)))
     length = len(jax.tree.leaves(xs)[0])
     ys = jax.tree.map(lambda y: jnp.zeros((length, *y.shape), y.dtype), y)
     return lax.fori_loop(jnp.uint32(0), jnp.asarray(stop, jnp.uint32), turn, (init, ys))
@@ -51,7 +51,8 @@ def unfused(function: Callable[[], PyTree], true: jax.Array) -> PyTree:
     return lax.cond(true, once, lambda: jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes))
 
 
-def _slice(xs: PyTree, t: jax.Array) -> PyTree:
+def slice_at(xs: PyTree, t: jax.Array) -> PyTree:
+    """Entry t of every leaf's leading axis."""
     return jax.tree.map(lambda x: lax.dynamic_index_in_dim(x, t, keepdims=False), xs)
 
 

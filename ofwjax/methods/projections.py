@@ -14,7 +14,7 @@ from jax import lax
 from ofwjax import sets
 from ofwjax._tree import PyTree, Scalar, ravel, real_like, working_dtype
 from ofwjax.linalg.products import matmul
-from ofwjax.linalg.reductions import argmin, max_magnitude, norm, safe_scale
+from ofwjax.linalg.reductions import argmin, entry, max_magnitude, norm, safe_scale
 from ofwjax.lmo.arguments import as_matrix, as_square, from_matrix, rescale, spread
 from ofwjax.lmo.matrices import hermitian_part
 from ofwjax.methods import factors
@@ -108,7 +108,7 @@ def _lower(
     domain: Any, y: jax.Array, radius: jax.Array, guess: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     """Project onto `y >= 0` and `sum = radius`, or `sum <= radius` for a unit set."""
-    top = lax.dynamic_index_in_dim(y, argmin(-y), keepdims=False, allow_negative_indices=False)
+    top = entry(y, argmin(-y))
     floor = 0.0 if isinstance(domain, sets.UnitSimplex | sets.UnitSpectraplex) else -jnp.inf
     return _lower_to_sum(y, radius, top, guess, real_like(floor, y))
 

@@ -9,6 +9,7 @@ from jax import lax
 
 from ofwjax._checks import check_floating
 from ofwjax._compile import compiled
+from ofwjax._scan import slice_at
 from ofwjax._tree import PyTree, is_traced, pytree_class, size, widen
 from ofwjax.estimators import LossFn
 from ofwjax.runners.rounds import Generated, round_keys
@@ -48,7 +49,7 @@ class Batches:
         if isinstance(self.stream, Generated):
             assert self.key is not None
             return self.stream.make_batch(round_keys(self.key, t)[1], t)
-        return jax.tree.map(lambda a: lax.dynamic_index_in_dim(a, t, keepdims=False), self.stream)
+        return slice_at(self.stream, t)
 
 
 @pytree_class

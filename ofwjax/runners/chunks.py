@@ -115,7 +115,7 @@ def _resized(chunks: Iterable[PyTree], size: int | None) -> Iterator[tuple[PyTre
 
 
 def _window(start: int, size: int, leaf: Any) -> Any:
-    """`leaf[start : start + size]` on the device, its last round repeated to fill it."""
+    """`leaf[start : start + size]`, its last round repeated to fill it."""
     if isinstance(leaf, jax.Array) and len(leaf) == size:
         return leaf
     if is_key(leaf):
