@@ -7,7 +7,7 @@ from typing import Any, ParamSpec, TypeVar
 import jax
 import numpy as np
 
-from ofwjax._one_kernel import call_as_one_kernel
+from ofwjax._xla import call_tuned, on_cpu
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -15,6 +15,8 @@ R = TypeVar("R")
 # This pass turns each sum of over 32 entries into a cascade of unvectorised window sums, which
 # makes a round on 100 to 1,000 entries five times slower.
 _CPU_OPTIONS = {"xla_disable_hlo_passes": "tree_reduction_rewriter"}
+
+_DATA = (float, complex, np.ndarray, np.generic, jax.Array)
 
 
 class _Identity:
@@ -47,6 +49,11 @@ def at_top_level() -> bool:
         return current == get_opaque_trace_state()
 
 
+def is_tuned() -> bool:
+    """Whether a `compiled` function that is called from here gets the CPU's rewrites."""
+    return at_top_level() and on_cpu()
+
+
 def in_this_context(function: Callable[P, R]) -> Callable[P, R]:
     """`function` for another thread, with the JAX settings that the calling thread has now."""
     x64, device = jax.config.jax_enable_x64, jax.config.jax_default_device  # type: ignore[attr-defined]
@@ -70,7 +77,7 @@ def compiled(function: Callable[P, R], *, donate_first: bool = False) -> Callabl
 
     @functools.wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> R:
-        outermost = at_top_level() and jax.default_backend() == "cpu"
+        outermost = is_tuned()
         donated = len(jax.tree.leaves(args[0])) if donate_first else 0
         return (tuned if outermost else plain)(outermost, *_split((args, kwargs), donated))
 
@@ -85,13 +92,13 @@ def inspected(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def is_data(leaf: Any) -> bool:
     """Whether `compiled` traces this leaf."""
-    return isinstance(leaf, jax.Array | np.ndarray | np.generic | float | complex)
+    return isinstance(leaf, _DATA)
 
 
 def _split(arguments: Any, donated: int) -> tuple[Any, tuple[Hashable, ...], list, list]:
     leaves, structure = jax.tree.flatten(arguments)
     data = [leaf if is_data(leaf) else None for leaf in leaves]
-    fixed = tuple(None if is_data(leaf) else _key(leaf) for leaf in leaves)
+    fixed = tuple(None if a is b else _key(a) for a, b in zip(leaves, data, strict=True))
     return structure, fixed, data[:donated], data[donated:]
 
 
@@ -101,7 +108,7 @@ def _jit(function: Callable[..., Any], **options: Any) -> Any:
         leaves = (b if a is None else a for a, b in zip(donated + kept, objects, strict=True))
         args, kwargs = structure.unflatten(leaves)
         call = lambda: function(*args, **kwargs)  # noqa: E731
-        return call_as_one_kernel(call) if outermost else call()
+        return call_tuned(call) if outermost else call()
 
     traced.__name__ = function.__name__
     return jax.jit(traced, static_argnums=(0, 1, 2), donate_argnums=3, **options)

@@ -40,6 +40,16 @@ def scan(
     return lax.fori_loop(jnp.uint32(0), jnp.asarray(stop, jnp.uint32), turn, (init, ys))
 
 
+def only_if(condition: jax.Array, function: Callable[[PyTree], PyTree], value: PyTree) -> PyTree:
+    """`function(value)` or else `value`, as a loop that runs once or never.
+
+    A `cond` would copy the value that it passes through, and under `vmap` always call the function.
+    """
+    return lax.while_loop(
+        lambda loop: loop[0], lambda loop: (jnp.bool_(False), function(loop[1])), (condition, value)
+    )[1]
+
+
 def unfused(function: Callable[[], PyTree], true: jax.Array) -> PyTree:
     """`function()`, computed once into its own buffers. XLA must be unable to prove `true`.
 

@@ -32,16 +32,20 @@ def pytree_class(cls: type[T]) -> type[T]:
     fixed = [field.name for field in fields if field.metadata.get("static")]
     leaves = [field.name for field in fields if field.name not in fixed]
 
-    def flatten(node: T) -> tuple[list[tuple[Any, Any]], tuple[Any, ...]]:
-        children = [(jax.tree_util.GetAttrKey(name), getattr(node, name)) for name in leaves]
-        return children, tuple(getattr(node, name) for name in fixed)
+    def flatten(node: T) -> tuple[list[Any], tuple[Any, ...]]:
+        value = vars(node).__getitem__
+        return list(map(value, leaves)), tuple(map(value, fixed))
+
+    def flatten_with_keys(node: T) -> tuple[list[tuple[Any, Any]], tuple[Any, ...]]:
+        children, structure = flatten(node)
+        return list(zip(map(jax.tree_util.GetAttrKey, leaves), children, strict=True)), structure
 
     def unflatten(structure: tuple[Any, ...], children: Any) -> T:
         node = object.__new__(cls)
         vars(node).update(zip(fixed + leaves, (*structure, *children), strict=True))
         return node
 
-    jax.tree_util.register_pytree_with_keys(cls, flatten, unflatten)
+    jax.tree_util.register_pytree_with_keys(cls, flatten_with_keys, unflatten, flatten)
     return cls
 
 

@@ -12,9 +12,11 @@ import jax.numpy as jnp
 from jax import lax
 
 from ofwjax._tree import PyTree, widen
+from ofwjax._xla import on_cpu
+from ofwjax._xla.one_pass import BLOCK, LONG, reduce_blocks, reduce_rows
 from ofwjax.linalg.products import dot
 
-_BLOCK = 1024
+_FEW = 24  # up to here one scalar loop is quicker than two vectorised ones
 
 
 def _bits(x: jax.Array) -> jax.Array:
@@ -31,32 +33,22 @@ def _negated_key(x: jax.Array) -> jax.Array:
 
 
 def _max(keys: jax.Array) -> jax.Array:
-    """The maximum of integers over the last axis.
-
-    XLA splits a plain reduction into slow window reductions, but leaves one with two results
-    alone, and LLVM then merges the twins into a single vectorised loop.
-    """
-    lowest = keys.dtype.type(jnp.iinfo(keys.dtype).min)
-    twins = lax.reduce((keys, keys), (lowest, lowest), _max_of_twins, [keys.ndim - 1])
-    return lax.max(*twins)
-
-
-def _max_of_twins(a: tuple[jax.Array, ...], b: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
-    return tuple(map(lax.max, a, b))
+    return reduce_rows(keys, jnp.iinfo(keys.dtype).min, lax.max)
 
 
 def _first_max(x: jax.Array, key: Callable[[jax.Array], jax.Array]) -> tuple[jax.Array, jax.Array]:
     """The largest key of a vector, and the lowest index that has it."""
-    if x.size <= 16 * _BLOCK:
-        keys = key(x)
+    keys = key(x)
+    if x.size <= _FEW or not on_cpu():
+        return keys.max(), lax.argmax(keys, 0, jnp.int32)
+    if x.size < LONG:
         largest = _max(keys)
         return largest, -_max(jnp.where(keys == largest, -lax.iota(jnp.int32, x.size), -x.size))
     # Read a long vector once, on every core, and then search only the block that won.
-    whole = x.size // _BLOCK * _BLOCK
-    blocks = jnp.append(_max(key(x[:whole].reshape(-1, _BLOCK))), _max(key(x[-_BLOCK:])))
-    largest, block = _first_max(blocks, lambda keys: keys)
-    start = jnp.minimum(block * _BLOCK, x.size - _BLOCK)
-    return largest, start + _first_max(lax.dynamic_slice(x, [start], [_BLOCK]), key)[1]
+    peaks = reduce_blocks(keys, jnp.iinfo(keys.dtype).min, lax.max)
+    largest, block = _first_max(peaks, lambda keys: keys)
+    start = jnp.minimum(block * BLOCK, x.size - BLOCK)
+    return largest, start + _first_max(lax.dynamic_slice(x, [start], [BLOCK]), key)[1]
 
 
 def argmax_magnitude(x: jax.Array) -> jax.Array:

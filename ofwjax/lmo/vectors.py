@@ -50,8 +50,13 @@ def l1_ball(direction: PyTree, radius: Scalar = 1.0) -> PyTree:
     Array([0., 1.], dtype=float32)
     """
     g, unravel = ravel(direction)
+    return unravel(one_hot(g, *l1_nonzero(g, radius)))
+
+
+def l1_nonzero(g: jax.Array, radius: Scalar) -> tuple[jax.Array, jax.Array]:
+    """The index and the value of the one nonzero entry of the L1 ball's vertex."""
     index = argmax_magnitude(g)
-    return unravel(one_hot(g, index, -one_number("radius", radius, g) * sign(entry(g, index))))
+    return index, -one_number("radius", radius, g) * sign(entry(g, index))
 
 
 def l2_ball(direction: PyTree, radius: Scalar = 1.0) -> PyTree:
@@ -112,18 +117,21 @@ def power(base: jax.Array, exponent: float) -> jax.Array:
 
 def simplex(direction: PyTree, radius: Scalar = 1.0) -> PyTree:
     """The vertex of `v >= 0, sum v = radius`: all on the direction's smallest entry."""
-    check_real("The simplex", direction)
     g, unravel = ravel(direction)
-    return unravel(one_hot(g, argmin(g), one_number("radius", radius, g)))
+    return unravel(one_hot(g, *simplex_nonzero(g, radius)))
+
+
+def simplex_nonzero(g: jax.Array, radius: Scalar, slack: bool = False) -> tuple[jax.Array, jax.Array]:
+    """As `l1_nonzero`, for the simplex. With `slack`, the sum may fall short of the radius."""
+    check_real("The simplex", g)
+    index, mass = argmin(g), one_number("radius", radius, g)
+    return index, jnp.where(entry(g, index) < 0, mass, 0) if slack else mass
 
 
 def unit_simplex(direction: PyTree, radius: Scalar = 1.0) -> PyTree:
     """The vertex of `v >= 0, sum v <= radius`: the simplex's, or zero if no entry is negative."""
-    check_real("The simplex", direction)
     g, unravel = ravel(direction)
-    index = argmin(g)
-    mass = jnp.where(entry(g, index) < 0, one_number("radius", radius, g), 0)
-    return unravel(one_hot(g, index, mass))
+    return unravel(one_hot(g, *simplex_nonzero(g, radius, slack=True)))
 
 
 def capped_simplex(direction: PyTree, cap: Scalar, radius: Scalar = 1.0) -> PyTree:

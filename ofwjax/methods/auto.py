@@ -11,6 +11,7 @@ from jax import lax
 
 from ofwjax._checks import check_count
 from ofwjax._tree import PyTree, pytree_class, real_like, static, widen, working_dtype
+from ofwjax._xla import on_cpu
 from ofwjax.linalg.products import inner
 from ofwjax.methods.curvature import Scales, measure
 from ofwjax.methods.kernel import FrankWolfeState, advance, aim, init_state, transformation
@@ -103,7 +104,7 @@ def ladder(members: int, count: jax.Array) -> jax.Array:
 
 def each_member(function: Callable[..., PyTree], *arguments: PyTree) -> PyTree:
     """`vmap`, or on the CPU a loop, where one member's arrays stay in cache between the passes."""
-    if jax.default_backend() == "cpu":
+    if on_cpu():
         return lax.map(lambda row: function(*row), arguments)
     return jax.vmap(function)(*arguments)
 

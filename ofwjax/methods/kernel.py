@@ -163,6 +163,12 @@ def transformation(method: Method) -> optax.GradientTransformationExtraArgs:
     return optax.GradientTransformationExtraArgs(Partial(_init, method), Partial(_update, method))
 
 
+def method_of(opt: optax.GradientTransformation) -> Method | None:
+    """Undo `transformation`; None for any other optimiser, and for one of ours in a wrapper."""
+    update: Any = opt.update
+    return update.args[0] if getattr(update, "func", None) is _update else None
+
+
 @compiled
 def _compiled_init(method: Method, params: PyTree) -> Any:
     return method.init(params)
@@ -173,7 +179,7 @@ def _init(method: Method, params: PyTree) -> Any:
     if not jax.tree.leaves(params):  # optax.tree.map_params probes with a placeholder
         return method.init(params)
     state = _compiled_init(method, params)
-    if not is_traced(state.sound) and not state.sound.all():
+    if not is_traced(state.sound) and not np.asarray(state.sound).all():
         raise ValueError(
             f"The start is outside the domain{_by_how_much(method.domain, params)}. "
             "Start from a feasible point, such as domain.start(params)."

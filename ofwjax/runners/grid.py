@@ -153,8 +153,8 @@ class Family:
                 "stream, or take `seed` as an argument."
             )
 
-    def play(self, index: Any, stop: jax.Array | None = None) -> Result:
-        """Run the point at a flat index."""
+    def play(self, index: Any, **options: Any) -> Result:
+        """Run the point at a flat index. The options are those of `play_horizon`."""
         point = jax.tree.map(jnp.asarray, self.grid).point(index)
         params = point.get("params", self.params)
         params = _bind(params, point)() if _is_function(params) else params
@@ -172,4 +172,4 @@ class Family:
         opt, loss_fn = _bind(self.make_opt, point)(), _bind(self.loss_fn, point, 2)
         game = make_game(opt, loss_fn, stream, key, self.estimator, self.metrics)
         params = jax.tree.map(as_array, params)
-        return play_horizon(game, params, game.opt.init(params), stream, stop=stop)
+        return play_horizon(game, params, game.opt.init(params), stream, **options)

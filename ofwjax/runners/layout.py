@@ -14,7 +14,8 @@ from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from ofwjax._compile import compiled, inspected, is_data
-from ofwjax._one_kernel import walk
+from ofwjax._xla import on_cpu
+from ofwjax._xla.jaxprs import walk
 from ofwjax._tree import size
 from ofwjax.runners.grid import Family
 from ofwjax.runners.host import to_device, to_host
@@ -39,7 +40,7 @@ def trace_point(family: Family) -> Result:
 
 def thread_count() -> int:
     """How many chunks to play at once."""
-    if jax.default_backend() != "cpu" or jax.device_count() > 1:
+    if not on_cpu() or jax.device_count() > 1:
         return 1
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
@@ -53,7 +54,7 @@ def choose_layout(family: Family, memory: float) -> Layout:
     point_bytes += sum(heapq.nlargest(4, map(_bytes, arrays)))
     share = -(-family.grid.size // (jax.device_count() * thread_count()))
     most = int(np.clip(memory // (point_bytes * thread_count()), 1, share))
-    if jax.default_backend() != "cpu":
+    if not on_cpu():
         lanes = _even(share, most)
         return Layout(lanes, lanes)
 
@@ -79,10 +80,10 @@ def _bytes(array: Any) -> int:
 
 
 @compiled
-def play_points(family: Family, lanes: int, indices: jax.Array) -> Result:
+def play_points(family: Family, lanes: int, indices: jax.Array, may_scale: bool = False) -> Result:
     """Play the points at these flat indices, `lanes` at a time."""
     if lanes == 1:
-        return lax.map(family.play, indices)
+        return lax.map(partial(family.play, may_scale=may_scale), indices)
     padded = jnp.pad(indices, (0, -len(indices) % lanes), mode="edge")
     results = lax.map(jax.vmap(family.play), padded.reshape(-1, lanes))
     return jax.tree.map(lambda x: x.reshape(padded.size, *x.shape[2:])[: len(indices)], results)
@@ -103,7 +104,7 @@ def chunk_player(family: Family, layout: Layout) -> Callable[[int], Result]:
     A chunk that passes the end of the grid repeats its last point.
     """
     last = family.grid.size - 1
-    play: Any = play_points
+    play: Any = partial(play_points, may_scale=on_cpu())
     sharding = None
     if jax.device_count() > 1:
         mesh = Mesh(np.array(jax.devices()), ("points",))

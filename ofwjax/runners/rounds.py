@@ -14,6 +14,7 @@ from ofwjax._tree import PyTree, is_key, pytree_class, static
 from ofwjax.estimators import Estimator, LossFn
 from ofwjax.linalg.products import inner
 from ofwjax.linalg.reductions import max_magnitude
+from ofwjax.methods.scaled import Scaled
 from ofwjax.methods.value_fn import ValueFn
 from ofwjax.metrics import Metrics, Round
 
@@ -21,7 +22,7 @@ from ofwjax.metrics import Metrics, Round
 class Carry(NamedTuple):
     """What passes from one round to the next."""
 
-    params: PyTree
+    params: PyTree | Scaled
     state: PyTree
     good_rounds: jax.Array  # the rounds after which the params were finite
 
@@ -60,7 +61,8 @@ class Game:
         self, carry: Carry, round: tuple[jax.Array, PyTree]
     ) -> tuple[Carry, tuple[jax.Array, dict[str, PyTree]]]:
         """Suffer the loss of a round, given as its number and its batch, then learn from it."""
-        (params, state, good_rounds), (t, batch) = carry, round
+        (iterate, state, good_rounds), (t, batch) = carry, round
+        params = iterate.dense() if isinstance(iterate, Scaled) else iterate
         key, batch_key = (None, None) if self.key is None else round_keys(self.key, t)
         if self.make_batch is not None:
             batch = self.make_batch(batch_key, t)
@@ -84,7 +86,10 @@ class Game:
             grad=gradient,
             value_fn=ValueFn(value_fn, gradient),
         )
-        moved = optax.apply_updates(params, updates)
+        if isinstance(iterate, Scaled):
+            moved = iterate.step(self.opt, gradient, state, new_state)
+        else:
+            moved = optax.apply_updates(params, updates)
         # This library's own states know, which saves a pass over the params.
         sound = (
             new_state.sound if hasattr(new_state, "sound") else jnp.isfinite(max_magnitude(moved))

@@ -8,11 +8,12 @@ import jax.numpy as jnp
 import optax
 
 from ofwjax._checks import check_floating
-from ofwjax._compile import compiled
+from ofwjax._compile import compiled, is_tuned
 from ofwjax._scan import scan
 from ofwjax._tree import PyTree, Scalar, is_traced
 from ofwjax.estimators import Estimator, LossFn
 from ofwjax.linalg.reductions import max_magnitude
+from ofwjax.methods.scaled import Scaled
 from ofwjax.metrics import Metrics, kernel_states, track_gap
 from ofwjax.runners.host import to_device
 from ofwjax.runners.rounds import Carry, Game, Generated
@@ -81,7 +82,7 @@ def run(
     check_floating(params)
     params = jax.tree.map(as_array, params)
     state = opt.init(params) if state is None else state
-    result = _play_horizon(game, params, state, to_device(stream))
+    result = _play_horizon(game, params, state, to_device(stream), may_scale=is_tuned())
     report(result.first_bad_round, result.unconverged)
     return result
 
@@ -177,21 +178,29 @@ def play_horizon(
     stream: PyTree,
     first_round: jax.Array | None = None,
     stop: jax.Array | None = None,
+    may_scale: bool = False,
 ) -> Result:
-    """The scan under every runner: all the rounds of `stream`, or only the first `stop`."""
+    """The scan under every runner: all the rounds of `stream`, or only the first `stop`.
+
+    `may_scale` allows a `Scaled` iterate. That is quicker on a CPU, but has no reverse derivative,
+    and its rounding depends on where a stream is cut.
+    """
     state = jax.tree.map(jnp.asarray, state)
     length = count_rounds(stream)
     numbers = jnp.arange(length, dtype=jnp.int32)
     numbers += rounds_played(state) if first_round is None else first_round
-    start = Carry(params, track_gap(state) if game.metrics else state, jnp.int32(0))
+    scaled = may_scale and Scaled.suits(game.opt, params, state)
+    iterate = Scaled.of(params) if scaled else params
+    start = Carry(iterate, track_gap(state) if game.metrics else state, jnp.int32(0))
     batches = None if isinstance(stream, Generated) else stream
     end, (losses, records) = scan(game.play, start, (numbers, batches), stop)
 
     rounds = length if stop is None else stop
-    finite = jnp.isfinite(max_magnitude(end.params))
+    params = end.params.dense() if scaled else end.params
+    finite = jnp.isfinite(max_magnitude(params))
     good_rounds = jnp.where(finite, end.good_rounds, jnp.minimum(end.good_rounds, rounds - 1))
     return Result(
-        end.params,
+        params,
         end.state,
         losses,
         jnp.where(good_rounds == rounds, -1, good_rounds),

@@ -170,7 +170,7 @@ def _play_on_host(
 @compiled
 def _trial(family: Family) -> jax.Array:
     rounds = min(TRIAL_ROUNDS, trace_point(family).out_info.losses.size)
-    return family.play(0, jnp.int32(rounds) if rounds else None).losses[:rounds]
+    return family.play(0, stop=jnp.int32(rounds) if rounds else None).losses[:rounds]
 
 
 def _progress_bar(progress: bool | None, total: int, done: int) -> AbstractContextManager[Any]:

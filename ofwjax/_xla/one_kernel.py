@@ -5,9 +5,9 @@ arithmetic of a round on a hundred entries. From jax 0.11 on, XLA is left to dec
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,18 +15,13 @@ from jax import lax
 from jax.experimental.xla_metadata import set_xla_metadata
 
 from ofwjax._tree import is_key
+from ofwjax._xla.jaxprs import LOOPS, ClosedJaxpr, Equation, walk
 
-if TYPE_CHECKING:
-    from jax.extend.core import Jaxpr, JaxprEqn
-
-R = TypeVar("R")
-
-_SMALL_REDUCTION = 4096  # from here on XLA hands a reduction to a library
+_SMALL_REDUCTION = 4096  # from here on XLA hands a plain reduction to a library
 _SMALL_ARRAY = 65_536  # from here on a second thread pays
 
 # What the one-kernel emitter can compile. It fails on anything else.
-_LOOPS = {"scan", "while"}
-_FREE = {*_LOOPS, "broadcast_in_dim", "cond", "custom_jvp_call", "dynamic_update_slice", "jit"}
+_FREE = {*LOOPS, "broadcast_in_dim", "cond", "custom_jvp_call", "dynamic_update_slice", "jit"}
 _REDUCING = {"argmax", "argmin", "dot_general", "reduce"} | {
     f"reduce_{name}" for name in ("and", "max", "min", "or", "sum")
 }
@@ -40,21 +35,13 @@ _ELEMENTWISE = set(
 )
 
 
-def call_as_one_kernel(function: Callable[[], R]) -> R:
-    """`function()`, marked as one kernel if it is a small loop of simple operations.
-
-    The caller's trace must be compiled as it stands: a later `vmap` would change the operations.
-    """
-    if jax.__version_info__ >= (0, 11) or jax.device_count() > 1:
-        return function()
-    closed, shapes = jax.make_jaxpr(function, return_shape=True)()
+def evaluate_as_one_kernel(closed: ClosedJaxpr) -> list[Any]:
+    """Evaluate a jaxpr, marked as one kernel if it is a small loop of simple operations."""
     evaluate = partial(jax.core.eval_jaxpr, closed.jaxpr)
-    equations = list(walk(closed.jaxpr))
+    equations = list(walk(closed.jaxpr)) if jax.__version_info__ < (0, 11) else []
     if any(looped for _, looped in equations) and all(_is_simple(*pair) for pair in equations):
-        leaves = _marked_call(evaluate, closed.consts)
-    else:
-        leaves = evaluate(closed.consts)
-    return jax.tree.unflatten(jax.tree.structure(shapes), leaves)
+        return _marked_call(evaluate, closed.consts)
+    return evaluate(closed.consts)
 
 
 def _marked_call(evaluate: Callable[[list], list], inputs: list) -> list:
@@ -68,17 +55,7 @@ def _marked_call(evaluate: Callable[[list], list], inputs: list) -> list:
     return lax.optimization_barrier((handle, outputs, inputs))[1]
 
 
-def walk(jaxpr: "Jaxpr", looped: bool = False) -> Iterator[tuple["JaxprEqn", bool]]:
-    """Every equation, and whether it is inside a loop."""
-    from jax.extend.core import jaxprs_in_params
-
-    for equation in jaxpr.eqns:
-        yield equation, looped
-        for inner in jaxprs_in_params(equation.params):
-            yield from walk(inner, looped or equation.primitive.name in _LOOPS)
-
-
-def _is_simple(equation: "JaxprEqn", looped: bool) -> bool:
+def _is_simple(equation: Equation, looped: bool) -> bool:
     name = equation.primitive.name
     inputs: list[Any] = [variable.aval for variable in equation.invars]
     outputs: list[Any] = [variable.aval for variable in equation.outvars]
@@ -89,7 +66,8 @@ def _is_simple(equation: "JaxprEqn", looped: bool) -> bool:
     if name == "dot_general" and min(array.ndim for array in inputs) > 1:
         return False
     if name in _REDUCING:
-        return all(math.prod(array.shape) < _SMALL_REDUCTION for array in inputs)
+        limit = _SMALL_ARRAY if name == "reduce" and len(outputs) > 1 else _SMALL_REDUCTION
+        return all(math.prod(array.shape) < limit for array in inputs)
     sizes = (math.prod(array.shape) for array in outputs)
     return name in _FREE or not looped or all(size < _SMALL_ARRAY for size in sizes)
 

@@ -1,0 +1,67 @@
+"""Reading and replaying jaxprs."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeAlias
+
+import jax
+
+# The classes of `jax.extend.core`, which is too slow to import with the package.
+Jaxpr: TypeAlias = Any
+ClosedJaxpr: TypeAlias = Any
+Equation: TypeAlias = Any
+
+LOOPS = {"scan", "while"}
+
+
+def walk(jaxpr: Jaxpr, looped: bool = False) -> Iterator[tuple[Equation, bool]]:
+    """Every equation, and whether it is inside a loop."""
+    from jax.extend.core import jaxprs_in_params
+
+    for equation in jaxpr.eqns:
+        yield equation, looped
+        for inner in jaxprs_in_params(equation.params):
+            yield from walk(inner, looped or equation.primitive.name in LOOPS)
+
+
+def variables(atoms: Iterable[Any]) -> list[Any]:
+    """The atoms that are not literals."""
+    return [atom for atom in atoms if not hasattr(atom, "val")]
+
+
+def needed(jaxpr: Jaxpr) -> list[Equation]:
+    """The equations that the outputs depend on."""
+    wanted, kept = set(variables(jaxpr.outvars)), []
+    for equation in reversed(jaxpr.eqns):
+        if wanted.intersection(equation.outvars):
+            wanted.update(variables(equation.invars))
+            kept.append(equation)
+    return kept[::-1]
+
+
+def bind(equation: Equation, *inputs: Any) -> list[Any]:
+    """Apply an equation's primitive to new inputs."""
+    primitive = equation.primitive
+    with equation.ctx.manager:
+        outputs = primitive.bind(*inputs, **primitive.get_bind_params(equation.params))
+    return outputs if primitive.multiple_results else [outputs]
+
+
+def replay(
+    closed: ClosedJaxpr, equations: Iterable[Equation], apply: Callable[..., list], *inputs: Any
+) -> list[Any]:
+    """Evaluate a jaxpr as these equations, each by `apply(equation, *its inputs)`."""
+    jaxpr = closed.jaxpr
+    values = dict(zip((*jaxpr.constvars, *jaxpr.invars), (*closed.consts, *inputs), strict=True))
+
+    def read(atom: Any) -> Any:
+        return atom.val if hasattr(atom, "val") else values[atom]
+
+    for equation in equations:
+        outputs = apply(equation, *map(read, equation.invars))
+        values.update(zip(equation.outvars, outputs, strict=True))
+    return list(map(read, jaxpr.outvars))
+
+
+def retrace(closed: ClosedJaxpr, function: Callable[..., list]) -> ClosedJaxpr:
+    """The jaxpr of a function that has the same inputs as `closed`."""
+    return jax.make_jaxpr(function)(*closed.in_avals)
