@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from ofwjax._tree import PyTree
+from ofwjax._xla import on_cpu
 
 _SMALL_SLICE = 16_384
 
@@ -56,6 +57,8 @@ def unfused(function: Callable[[], PyTree], true: jax.Array) -> PyTree:
     XLA would otherwise redo it inside each operation that reads it. In jax 0.10 it fuses through
     an optimisation barrier, but never through a conditional.
     """
+    if not on_cpu():  # where a conditional costs a round trip to the host
+        return function()
     once = jax.jit(function)
     shapes = once.eval_shape()
     return lax.cond(true, once, lambda: jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes))
@@ -67,4 +70,4 @@ def slice_at(xs: PyTree, t: jax.Array) -> PyTree:
 
 
 def _copy_if_small(x: jax.Array) -> jax.Array:
-    return lax.optimization_barrier(x) if x.size <= _SMALL_SLICE else x
+    return lax.optimization_barrier(x) if x.size <= _SMALL_SLICE and on_cpu() else x

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ofwjax._scan import scan, unfused
+from ofwjax._scan import only_if, scan, unfused
 from ofwjax.background.learning import (
     PERIOD,
     RANK,
@@ -106,11 +106,10 @@ def play_frames(
             lax.dynamic_update_index_in_dim(window.masks, mask, slot, 0),
             lax.dynamic_update_index_in_dim(window.coefficients, coefficients, slot, 0),
         )
-        # A loop that runs once or never: a cond would copy the model every frame.
-        _, model = lax.while_loop(
-            lambda turn: turn[0],
-            lambda turn: (jnp.bool_(False), learn(turn[1], window, seen + 1, fraction)),
-            ((seen + 1) % PERIOD == 0, model._replace(coefficients=coefficients)),
+        model = only_if(
+            (seen + 1) % PERIOD == 0,
+            lambda model: learn(model, window, seen + 1, fraction),
+            model._replace(coefficients=coefficients),
         )
         return State(model, window, seen + 1), mask
 

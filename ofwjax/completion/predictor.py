@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ofwjax._scan import scan
+from ofwjax._scan import only_if, scan
 from ofwjax.completion.entries import add, take
 from ofwjax.completion.replay import (
     BLOCK,
@@ -191,7 +191,6 @@ def play_batches(
         features = _features(state, *batch[:2])
         predictions = _predictions(state, features)
         state = _learn(state, features, *batch)
-        # A loop that runs once or never: a cond would copy the tables every round.
-        return lax.while_loop(lambda s: s.seen >= s.next_replay, _replayed, state), predictions
+        return only_if(state.seen >= state.next_replay, _replayed, state), predictions
 
     return scan(play, state, chunk, stop)

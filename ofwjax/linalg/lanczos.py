@@ -9,21 +9,24 @@ The risk is half the tolerance, so that the rare misses add little to the expect
 """
 
 import math
+from functools import partial
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
+from ofwjax._xla import on_cpu
 from ofwjax.linalg.operators import Matvec
 from ofwjax.linalg.products import dot, matmul
 from ofwjax.linalg.reductions import unit
-from ofwjax.linalg.tridiagonal import Tridiagonal
+from ofwjax.linalg.tridiagonal import LooplessTridiagonal, Top, Tridiagonal
 
 _LEAST_RISK = 1e-4
+_ACCELERATOR_STRIDE = 12
 
 # A top eigenvalue near zero is resolved to the tolerance times this share of the operator's norm.
-_FLOOR = 0.05
+FLOOR = 0.05
 
 
 class _Krylov(NamedTuple):
@@ -36,8 +39,7 @@ class _Krylov(NamedTuple):
 
 class _Search(NamedTuple):
     krylov: _Krylov
-    eigenvalue: jax.Array
-    width: jax.Array
+    top: Top
     converged: jax.Array
 
 
@@ -63,14 +65,15 @@ def lanczos(
     if max_steps is None:
         chebyshev = math.log(2 * math.sqrt(enough)) / (2 * math.sqrt(tolerance))
         max_steps = min(math.ceil(1.25 * chebyshev), 3 * start.size, 2000)
-    stride = 4 if start.size < 500 else 2  # steps between tests, which cost as much as small steps
+    resolution = max(tolerance / 256, 2 * eps)
 
     def exhausted(krylov: _Krylov) -> jax.Array:
         residual = krylov.matrix.beta[krylov.matrix.size]
         return (krylov.matrix.size > 0) & ~(residual > eps * krylov.norm)
 
     def step(krylov: _Krylov) -> _Krylov:
-        basis, current, previous, (alpha, beta, k), norm = krylov
+        basis, current, previous, matrix, norm = krylov
+        alpha, beta, k = matrix
         image = matvec(current) - beta[k] * previous
         diagonal = dot(current, image)
         image -= diagonal * current
@@ -79,7 +82,7 @@ def lanczos(
             lax.dynamic_update_index_in_dim(basis, current, k, 0),
             image / jnp.where(length > 0, length, 1),
             current,
-            Tridiagonal(
+            type(matrix)(
                 lax.dynamic_update_index_in_dim(alpha, diagonal, k, 0),
                 lax.dynamic_update_index_in_dim(beta, length, k + 1, 0),
                 k + 1,
@@ -87,26 +90,37 @@ def lanczos(
             jnp.maximum(norm, beta[k] + jnp.abs(diagonal) + length),
         )
 
+    def step_if_possible(_: int, old: _Krylov) -> _Krylov:
+        possible = (old.matrix.size < max_steps) & ~exhausted(old)
+        new = step(old)
+        # The basis is too large to choose between; a row past the last has no weight.
+        keep = partial(jax.tree.map, partial(jnp.where, possible))
+        return _Krylov(new.basis, *keep(new[1:], old[1:]))
+
+    def extend(krylov: _Krylov) -> _Krylov:
+        """The steps between two tests. On a CPU a test costs about one small step."""
+        if not on_cpu():  # a loop of known length needs no round trip to the host
+            return lax.fori_loop(0, _ACCELERATOR_STRIDE, step_if_possible, krylov)
+        stop = jnp.minimum(krylov.matrix.size + (4 if start.size < 500 else 2), max_steps)
+        return lax.while_loop(lambda k: (k.matrix.size < stop) & ~exhausted(k), step, krylov)
+
     def extend_and_test(search: _Search) -> _Search:
-        stop = jnp.minimum(search.krylov.matrix.size + stride, max_steps)
-        krylov = lax.while_loop(
-            lambda krylov: (krylov.matrix.size < stop) & ~exhausted(krylov), step, search.krylov
-        )
+        krylov = extend(search.krylov)
         matrix, norm = krylov.matrix, krylov.norm
-        width = norm * max(tolerance / 256, 2 * eps)
-        eigenvalue = matrix.top_eigenvalue(jnp.maximum(search.eigenvalue, -norm), norm, width)
-        margin = tolerance * jnp.maximum(jnp.abs(eigenvalue), _FLOOR * norm)
-        certain = matrix.growth(eigenvalue + jnp.maximum(margin, 2 * width)) >= enough
-        return _Search(krylov, eigenvalue, width, certain | exhausted(krylov))
+        top = matrix.top(search.top, norm, resolution)
+        margin = tolerance * jnp.maximum(jnp.abs(top.value), FLOOR * norm)
+        certain = matrix.growth(top.value + jnp.maximum(margin, 2 * resolution * norm)) >= enough
+        return _Search(krylov, top, certain | exhausted(krylov))
 
     zero = jnp.zeros((), real)
-    empty = Tridiagonal(jnp.zeros(max_steps, real), jnp.zeros(max_steps + 1, real), jnp.int32(0))
-    basis = jnp.zeros((max_steps, start.size), start.dtype)
+    form = Tridiagonal if on_cpu() else LooplessTridiagonal
+    empty = form(jnp.zeros(max_steps, real), jnp.zeros(max_steps + 1, real), jnp.int32(0))
+    basis = jnp.zeros((max_steps + 1, start.size), start.dtype)
     krylov = _Krylov(basis, start, jnp.zeros_like(start), empty, zero)
-    krylov, eigenvalue, width, converged = lax.while_loop(
+    krylov, top, converged = lax.while_loop(
         lambda search: ~search.converged & (search.krylov.matrix.size < max_steps),
         extend_and_test,
-        _Search(krylov, zero - jnp.inf, zero, jnp.bool_(False)),
+        _Search(krylov, Top(zero - jnp.inf, empty.alpha), jnp.bool_(False)),
     )
-    weights = krylov.matrix.top_eigenvector(eigenvalue, jnp.where(width > 0, 3 * width, 1))
-    return unit(matmul(weights.astype(start.dtype), krylov.basis)), converged
+    weights = krylov.matrix.top_eigenvector(top, resolution * krylov.norm)
+    return unit(matmul(jnp.append(weights, 0).astype(start.dtype), krylov.basis)), converged

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from ofwjax._tree import Scalar
-from ofwjax.linalg.reductions import max_magnitude
+from ofwjax._xla import on_cpu
+from ofwjax.linalg.reductions import entry, max_magnitude
 
 _BLOCK = 64
 
@@ -16,6 +17,10 @@ _BLOCK = 64
 def largest(values: jax.Array, k: Scalar) -> jax.Array:
     """A mask of a finite, real vector's k largest entries, lowest index first. k may be traced."""
     values = lax.stop_gradient(values)
+    if not on_cpu():  # where a sort is quick, and each turn of a loop goes through the host
+        order = jnp.argsort(-values, stable=True)
+        last = entry(order, jnp.maximum(k, 1) - 1)
+        return _down_to(values, entry(values, last), last) & (k > 0)
     bits = 8 * values.dtype.itemsize
     infinity = lax.bitcast_convert_type(jnp.array(jnp.inf, values.dtype), f"uint{bits}")
     zero = infinity.dtype.type(1 << (bits - 1))

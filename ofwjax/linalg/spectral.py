@@ -1,5 +1,6 @@
 """The top eigenpair and the top singular triplet of an operator, with their derivatives."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -9,15 +10,20 @@ import numpy as np
 from jax import lax
 
 from ofwjax._tree import Scalar, widen
+from ofwjax._xla import on_cpu
 from ofwjax.linalg import noise
-from ofwjax.linalg.lanczos import lanczos
+from ofwjax.linalg.lanczos import FLOOR, lanczos
 from ofwjax.linalg.operators import Matvec, Operator, as_operator
 from ofwjax.linalg.products import dot, matmul
-from ofwjax.linalg.reductions import max_magnitude, safe_scale, unit
+from ofwjax.linalg.reductions import argmax_magnitude, entry, max_magnitude, safe_scale, unit
+from ofwjax.linalg.squaring import high_power
 
 TOLERANCE = 1e-3
 
-_DENSE_UP_TO = 16  # the side up to which a factorisation is no slower than Lanczos
+# The sides up to which squaring the matrix is quicker than Lanczos.
+_SMALL_OPERATOR = 16
+_SMALL_ON_CPU = 40
+_SMALL_ON_ACCELERATOR = 640
 
 
 class Eigenpair(NamedTuple):
@@ -50,9 +56,11 @@ def top_eigenpair(
     size = operator.shape[0]
     start = _random_unit(seed, size, operator.dtype)
     scale = safe_scale(max_magnitude(operator.matvec(start)))
-    vector, converged = _top_eigenvector(
-        lambda v: operator.matvec(v) / scale, start, tolerance, size, max_steps
-    )
+    if _is_small(matrix, size):
+        solve = partial(_by_squaring, tolerance=tolerance, definite=False)
+    else:
+        solve = partial(lanczos, tolerance=tolerance, dimension=size, max_steps=max_steps)
+    vector, converged = _top_eigenvector(lambda v: operator.matvec(v) / scale, start, solve)
     value = dot(vector, operator.matvec(vector))
     return Eigenpair(value, vector, converged)
 
@@ -73,7 +81,8 @@ def top_singular_triplet(
     wide = operator.shape[0] < operator.shape[1]
     operator = operator.adjoint() if wide else operator  # iterate on the shorter side
     rows, columns = operator.shape
-    if columns <= _DENSE_UP_TO and isinstance(matrix, jax.Array | np.ndarray):
+    small, tolerance = _is_small(matrix, columns), (1 - tolerance) ** -2 - 1  # of the square
+    if small and _is_dense(matrix):
         entries, scale = _scaled_gram(widen(matrix), wide)
         gram = partial(matmul, entries)
         start = jnp.zeros(columns, operator.dtype)
@@ -83,11 +92,38 @@ def top_singular_triplet(
         scale = safe_scale(max_magnitude(probe))
         gram = partial(_gram_product, operator, scale)
         start = unit(probe / scale)
-    short, converged = _top_eigenvector(gram, start, (1 - tolerance) ** -2 - 1, rows, max_steps)
+    if small:
+        solve = partial(_by_squaring, tolerance=tolerance, definite=True)
+    else:
+        solve = partial(lanczos, tolerance=tolerance, dimension=rows, max_steps=max_steps)
+    short, converged = _top_eigenvector(gram, start, solve)
     image = operator.matvec(short) / scale
     long = unit(image)
     left, right = (short, long) if wide else (long, short)
     return SingularTriplet(left, scale * dot(long, image), right, converged)
+
+
+def _is_dense(matrix: Any) -> bool:
+    return isinstance(matrix, jax.Array | np.ndarray)
+
+
+def _is_small(matrix: Any, side: int) -> bool:
+    limit = _SMALL_ON_CPU if on_cpu() else _SMALL_ON_ACCELERATOR
+    return side <= (limit if _is_dense(matrix) else _SMALL_OPERATOR)
+
+
+def _by_squaring(
+    matvec: Matvec, like: jax.Array, *, tolerance: float, definite: bool
+) -> tuple[jax.Array, jax.Array]:
+    """What `lanczos` returns, from the matrix itself."""
+    identity = jnp.eye(like.size, dtype=like.dtype)
+    matrix = jax.vmap(matvec, out_axes=1)(identity)
+    if not definite:
+        matrix, tolerance = unit(matrix) + 2 * identity, tolerance * FLOOR / (3 * like.size**0.5)
+    power = high_power(matrix, tolerance)
+    column = argmax_magnitude(power.diagonal())
+    vector = unit(entry(power, column).conj())
+    return jnp.where(dot(vector, vector) == 0, identity[0], vector), jnp.bool_(True)
 
 
 def _scaled_gram(matrix: jax.Array, wide: bool) -> tuple[jax.Array, jax.Array]:
@@ -98,14 +134,20 @@ def _scaled_gram(matrix: jax.Array, wide: bool) -> tuple[jax.Array, jax.Array]:
             return jnp.stack([matmul(a, row.conj()) for row in a], axis=1)
         return matmul(a, a.conj().T) if wide else matmul(a.conj().T, a)
 
-    # Scaling first would cost two more passes, which only an extreme scale needs.
+    def scaled_first() -> tuple[jax.Array, jax.Array]:
+        scale = safe_scale(max_magnitude(matrix))
+        return gram(matrix / scale), scale
+
+    if not on_cpu():
+        return scaled_first()
+    # Scaling first costs two more passes, which only an extreme scale needs.
     plain = gram(matrix)
     size = max_magnitude(plain)
     moderate = (size > 1e-20) & (size < 1e20)
     return lax.cond(
         moderate,
         lambda: (plain / jnp.where(moderate, size, 1), jnp.sqrt(size)),
-        lambda: (gram(matrix / (scale := safe_scale(max_magnitude(matrix)))), scale),
+        scaled_first,
     )
 
 
@@ -118,17 +160,12 @@ def _random_unit(seed: Scalar, size: int, dtype: Any) -> jax.Array:
 
 
 def _top_eigenvector(
-    matvec: Matvec, start: jax.Array, tolerance: float, dimension: int, max_steps: int | None
+    matvec: Matvec, start: jax.Array, solver: Callable[..., Any]
 ) -> tuple[jax.Array, jax.Array]:
     """Solve for the eigenvector; differentiate the equation that it solves, not the iteration."""
 
     def solve(_: Matvec, start: jax.Array) -> tuple[jax.Array, jax.Array]:
-        if start.size <= _DENSE_UP_TO:
-            dense = jax.vmap(matvec, out_axes=1)(jnp.eye(start.size, dtype=start.dtype))
-            return jnp.linalg.eigh(dense, symmetrize_input=False)[1][:, -1], jnp.float32(1)
-        vector, converged = lanczos(
-            matvec, start, tolerance=tolerance, dimension=dimension, max_steps=max_steps
-        )
+        vector, converged = solver(matvec, start)
         return vector, converged.astype(jnp.float32)  # custom_root cannot carry a boolean
 
     def residual(vector: jax.Array) -> jax.Array:

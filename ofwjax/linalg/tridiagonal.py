@@ -6,7 +6,16 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ofwjax.linalg.reductions import entry
+from ofwjax.linalg.products import dot, matmul
+from ofwjax.linalg.reductions import entry, safe_scale, unit
+from ofwjax.linalg.squaring import high_power
+
+
+class Top(NamedTuple):
+    """The largest eigenvalue, from below, and its eigenvector where that comes with it."""
+
+    value: jax.Array
+    vector: jax.Array
 
 
 class Tridiagonal(NamedTuple):
@@ -21,6 +30,8 @@ class Tridiagonal(NamedTuple):
         return shift - entry(self.alpha, j) - entry(self.beta, j) ** 2 / previous
 
     def _bisect(self, low: jax.Array, high: jax.Array, width: jax.Array) -> jax.Array:
+        """The largest eigenvalue, known to be in [low, high], from below and to within `width`."""
+
         def halve(bracket: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
             low, high = bracket
             middle = (low + high) / 2
@@ -34,18 +45,15 @@ class Tridiagonal(NamedTuple):
 
         return lax.while_loop(lambda b: b[1] - b[0] > width, halve, (low, high))[0]
 
-    def _factorise(self, low: jax.Array, high: jax.Array, width: jax.Array) -> jax.Array:
-        diagonal, coupling = self._padded(fill=low)
-        return jnp.linalg.eigvalsh(jnp.diag(diagonal) + 2 * jnp.diag(coupling[1:], 1))[-1]
-
     def _padded(self, fill: jax.Array) -> tuple[jax.Array, jax.Array]:
         used = jnp.arange(self.alpha.size) < self.size
         return jnp.where(used, self.alpha, fill), jnp.where(used, self.beta[:-1], 0)
 
-    def top_eigenvalue(self, low: jax.Array, high: jax.Array, width: jax.Array) -> jax.Array:
-        """The largest eigenvalue, known to be in [low, high], from below and to within `width`."""
-        # A scalar loop is the cheapest way on a CPU; elsewhere each turn would launch a kernel.
-        return lax.platform_dependent(low, high, width, cpu=self._bisect, default=self._factorise)
+    def top(self, last: Top, norm: jax.Array, resolution: float) -> Top:
+        """The largest eigenvalue, to within `resolution * norm`. It is at least the `last` one."""
+        return last._replace(
+            value=self._bisect(jnp.maximum(last.value, -norm), norm, resolution * norm)
+        )
 
     def growth(self, shift: jax.Array) -> jax.Array:
         """The sum of the squared Lanczos polynomials at a shift above every eigenvalue."""
@@ -58,12 +66,13 @@ class Tridiagonal(NamedTuple):
 
         return lax.fori_loop(0, self.size, extend, (jnp.ones_like(shift),) * 3)[2]
 
-    def top_eigenvector(self, eigenvalue: jax.Array, margin: jax.Array) -> jax.Array:
-        """The top eigenvector, unnormalised, by inverse iteration from `margin` above it.
+    def top_eigenvector(self, top: Top, width: jax.Array) -> jax.Array:
+        """The top eigenvector, unnormalised, by inverse iteration from just above it.
 
         Starting from the first coordinate gives the right signs to the copies of an eigenvalue
         that rounding adds once it has converged.
         """
+        eigenvalue, margin = top.value, jnp.where(width > 0, 3 * width, 1)
         diagonal, coupling = self._padded(fill=eigenvalue)
         beside = -coupling / margin
         bands = beside, (eigenvalue - diagonal) / margin + 1, jnp.roll(beside, -1)
@@ -71,3 +80,30 @@ class Tridiagonal(NamedTuple):
         for _ in range(3):
             vector = lax.linalg.tridiagonal_solve(*bands, vector)
         return vector[:, 0]
+
+
+class LooplessTridiagonal(Tridiagonal):
+    """The same for an accelerator, where each turn of a scalar loop would launch a kernel."""
+
+    def _dense(self, fill: jax.Array) -> jax.Array:
+        diagonal, coupling = self._padded(fill)
+        return jnp.diag(diagonal) + jnp.diag(coupling[1:], 1) + jnp.diag(coupling[1:], -1)
+
+    def top(self, last: Top, norm: jax.Array, resolution: float) -> Top:
+        matrix = self._dense(fill=-norm)
+        positive = matrix / safe_scale(norm) + 2 * jnp.eye(len(matrix), dtype=matrix.dtype)
+        vector = unit(high_power(positive, 4 * resolution)[0])
+        return Top(dot(vector, matmul(matrix, vector)), vector)
+
+    def growth(self, shift: jax.Array) -> jax.Array:
+        # The polynomials' recurrence, as a triangular system. Its unused rows give zero.
+        used = jnp.arange(self.alpha.size) < self.size
+        identity = jnp.eye(self.alpha.size, dtype=shift.dtype)
+        rows = jnp.where(used[:, None], self._dense(fill=shift) - shift * identity, 0)
+        system = jnp.tril(jnp.roll(rows, -1, axis=1), -1)
+        system += identity * jnp.where(used, self.beta[1:], 1)
+        values = jax.scipy.linalg.solve_triangular(system, -rows[:, 0], lower=True)
+        return 1 + jnp.sum(jnp.where(jnp.isnan(values), jnp.inf, values**2))  # NaN is overflow
+
+    def top_eigenvector(self, top: Top, width: jax.Array) -> jax.Array:
+        return top.vector

@@ -121,7 +121,9 @@ def simplex(direction: PyTree, radius: Scalar = 1.0) -> PyTree:
     return unravel(one_hot(g, *simplex_nonzero(g, radius)))
 
 
-def simplex_nonzero(g: jax.Array, radius: Scalar, slack: bool = False) -> tuple[jax.Array, jax.Array]:
+def simplex_nonzero(
+    g: jax.Array, radius: Scalar, slack: bool = False
+) -> tuple[jax.Array, jax.Array]:
     """As `l1_nonzero`, for the simplex. With `slack`, the sum may fall short of the radius."""
     check_real("The simplex", g)
     index, mass = argmin(g), one_number("radius", radius, g)

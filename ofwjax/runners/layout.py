@@ -14,9 +14,9 @@ from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from ofwjax._compile import compiled, inspected, is_data
+from ofwjax._tree import size
 from ofwjax._xla import on_cpu
 from ofwjax._xla.jaxprs import walk
-from ofwjax._tree import size
 from ofwjax.runners.grid import Family
 from ofwjax.runners.host import to_device, to_host
 from ofwjax.runners.run import Result

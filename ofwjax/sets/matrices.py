@@ -10,10 +10,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from ofwjax import lmo
 from ofwjax._checks import check_count, check_range
+from ofwjax._scan import only_if
 from ofwjax._tree import PyTree, Scalar, pytree_class, static
 from ofwjax.linalg import Operator
 from ofwjax.linalg.reductions import max_magnitude, safe_scale
@@ -176,10 +176,6 @@ def within(
     limit: jax.Array, bound: jax.Array, measure: Callable[[jax.Array], jax.Array], matrix: jax.Array
 ) -> jax.Array:
     """Whether `measure(matrix) <= limit`, factorising only if its cheap upper `bound` fails."""
-    # Under vmap a cond would always factorise.
-    _, value = lax.while_loop(
-        lambda state: state[0],
-        lambda state: (jnp.bool_(False), measure(jnp.where(state[0], matrix, 0))),
-        (jnp.isfinite(bound) & (bound > limit), bound),
-    )
-    return value <= limit
+    # Reading the loop's value keeps XLA from moving the factorisation out of the loop.
+    exact = lambda bound: measure(jnp.where(bound > limit, matrix, 0))  # noqa: E731
+    return only_if(jnp.isfinite(bound) & (bound > limit), exact, bound) <= limit

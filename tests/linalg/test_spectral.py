@@ -10,7 +10,7 @@ from jax.experimental import sparse
 
 from ofwjax import lmo
 from ofwjax.linalg import Operator, reductions, top_eigenpair, top_singular_triplet
-from ofwjax.linalg.tridiagonal import Tridiagonal
+from ofwjax.linalg.tridiagonal import LooplessTridiagonal, Top, Tridiagonal
 
 RNG = np.random.default_rng(0)
 LEFT, RIGHT = (np.linalg.qr(RNG.normal(size=(side, 90)))[0] for side in (120, 90))
@@ -81,9 +81,15 @@ def test_the_accelerators_tridiagonal_solver_agrees_with_the_cpus():
     matrix = Tridiagonal(
         jnp.array([1.0, -2, 3, 9, 9]), jnp.array([0.0, 1, 2, 9, 9, 9]), jnp.int32(3)
     )
+    forms = matrix, LooplessTridiagonal(*matrix)
     truth = np.linalg.eigvalsh([[1, 1, 0], [1, -2, 2], [0, 2, 3]])[-1]
-    for solver in matrix._bisect, matrix._factorise:
-        assert solver(*jnp.array([-6.0, 6, 1e-5])) == pytest.approx(truth, abs=1e-4)
+    tops = [
+        form.top(Top(jnp.float32(-6), matrix.alpha), jnp.float32(6), 1e-6).value for form in forms
+    ]
+    np.testing.assert_allclose(tops, truth, atol=1e-4)
+    # At 5 the recurrence gives the polynomials 1, 4, 27 / 2 and 19 / 9.
+    growths = [form.growth(jnp.float32(5)) for form in forms]
+    np.testing.assert_allclose(growths, 1 + 4**2 + 13.5**2 + (19 / 9) ** 2, rtol=1e-5)
 
 
 @given(st.sampled_from([1, 33, 20_000]), st.integers(0, 999))
