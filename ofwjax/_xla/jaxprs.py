@@ -46,6 +46,23 @@ def bind(equation: Equation, *inputs: Any) -> list[Any]:
     return outputs if primitive.multiple_results else [outputs]
 
 
+def remembering(apply: Callable[..., list]) -> Callable[..., list]:
+    """`apply`, but an equation that repeats an earlier one gets the same outputs."""
+    seen: dict[Any, tuple[tuple, list]] = {}
+
+    def once(equation: Equation, *inputs: Any) -> list:
+        pairs = zip(equation.invars, inputs, strict=True)
+        names = tuple(
+            (v.aval, id(x) if v.aval.shape or variables([v]) else repr(x)) for v, x in pairs
+        )
+        key = equation.primitive, tuple(equation.params.items()), names
+        if key not in seen:  # keeping the inputs keeps their ids from being used again
+            seen[key] = inputs, apply(equation, *inputs)
+        return seen[key][1]
+
+    return once
+
+
 def replay(
     closed: ClosedJaxpr, equations: Iterable[Equation], apply: Callable[..., list], *inputs: Any
 ) -> list[Any]:

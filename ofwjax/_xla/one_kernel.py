@@ -16,6 +16,7 @@ from jax.experimental.xla_metadata import set_xla_metadata
 
 from ofwjax._tree import is_key
 from ofwjax._xla.jaxprs import LOOPS, ClosedJaxpr, Equation, walk
+from ofwjax._xla.one_pass import BLOCK
 
 _SMALL_REDUCTION = 4096  # from here on XLA hands a plain reduction to a library
 _SMALL_ARRAY = 65_536  # from here on a second thread pays
@@ -66,7 +67,8 @@ def _is_simple(equation: Equation, looped: bool) -> bool:
     if name == "dot_general" and min(array.ndim for array in inputs) > 1:
         return False
     if name in _REDUCING:
-        limit = _SMALL_ARRAY if name == "reduce" and len(outputs) > 1 else _SMALL_REDUCTION
+        blockwise = name == "reduce" and inputs[0].shape[1:] == (BLOCK,) and len(outputs) > 1
+        limit = _SMALL_ARRAY if blockwise else _SMALL_REDUCTION
         return all(math.prod(array.shape) < limit for array in inputs)
     sizes = (math.prod(array.shape) for array in outputs)
     return name in _FREE or not looped or all(size < _SMALL_ARRAY for size in sizes)

@@ -24,31 +24,49 @@ _CALLS = {"custom_jvp_call": "call_jaxpr", "jit": "jaxpr"}
 _BODIES = {"scan": "jaxpr", "while": "body_jaxpr"}
 
 
-def reduce_blocks(vector: jax.Array, identity: Any, combine: Any) -> jax.Array:
-    """Reduce each block of a long vector; the last has what is left. These are what is merged."""
-    count, rest = divmod(vector.size, BLOCK)
-    last = jnp.where(lax.iota(jnp.int32, BLOCK) < BLOCK - rest, identity, vector[-BLOCK:])
-    parts = vector[: count * BLOCK].reshape(count, BLOCK), last[None]
-    return jnp.concatenate([reduce_rows(rows, identity, combine) for rows in parts])
+def _is_sum(terms: Any) -> bool:
+    return jnp.issubdtype(terms.dtype, jnp.floating)
 
 
-def reduce_rows(rows: jax.Array, identity: Any, combine: Any) -> jax.Array:
-    """Reduce the last axis in one vectorised loop, which also computes the entries.
+def _identity(terms: jax.Array) -> Any:
+    return terms.dtype.type(0 if _is_sum(terms) else jnp.iinfo(terms.dtype).min)
 
-    XLA splits a plain reduction into slow pieces, but leaves one with two results alone, and LLVM
-    then finds that the twins are the same.
+
+def _combine(left: tuple, right: tuple) -> tuple:
+    return tuple(a + b if _is_sum(a) else lax.max(a, b) for a, b in zip(left, right, strict=True))
+
+
+def reduce_rows(*arrays: jax.Array) -> list[jax.Array]:
+    """Over the last axis, the maxima of integer arrays and the sum of at most one float array.
+
+    They are taken in one vectorised loop that also computes the entries. XLA would split a
+    reduction with one result into slow pieces, so this always has another, which is zero.
     """
-    start = rows.dtype.type(identity)
-    both = lambda a, b: tuple(map(combine, a, b))  # noqa: E731
-    return lax.reduce((rows, rows), (start, start), both, [rows.ndim - 1])[0]
+    operands = *arrays, jnp.zeros(arrays[0].shape, jnp.int32)
+    identities = tuple(map(_identity, operands))
+    *results, zero = lax.reduce(operands, identities, _combine, [arrays[0].ndim - 1])
+    return [result + zero.astype(result.dtype) for result in results]
+
+
+@jax.jit
+def _mergeable_reduction(rows: jax.Array) -> jax.Array:
+    return reduce_rows(rows)[0]
+
+
+def reduce_blocks(vector: jax.Array) -> jax.Array:
+    """`reduce_rows` for each block of a long vector; the last has what is left over."""
+    count, rest = divmod(vector.size, BLOCK)
+    last = jnp.where(lax.iota(jnp.int32, BLOCK) < BLOCK - rest, _identity(vector), vector[-BLOCK:])
+    parts = vector[: count * BLOCK].reshape(count, BLOCK), last[None]
+    return jnp.concatenate([_mergeable_reduction(rows) for rows in parts])
 
 
 def merge_reductions(closed: ClosedJaxpr) -> ClosedJaxpr:
     """The same program, with the long reductions in each loop body merged."""
     if closed.effects or not _has_long_sum(closed):
         return closed
-    flat = jaxprs.retrace(closed, partial(_flatten, closed))
-    steps = _merged(jaxprs.needed(flat.jaxpr))
+    flat = jaxprs.retrace(closed, partial(_flatten, jaxprs.remembering(jaxprs.bind), closed))
+    steps = _in_stages(jaxprs.needed(flat.jaxpr))
     return jaxprs.retrace(flat, partial(jaxprs.replay, flat, steps, _take_step))
 
 
@@ -58,77 +76,60 @@ def _is_long_sum(equation: Equation) -> bool:
     terms, total = equation.invars[0].aval, equation.outvars[0].aval
     alike = all(v.aval.dtype == total.dtype and v.aval.ndim == 1 for v in equation.invars)
     native = total.dtype in (jnp.float32, jnp.float64)
-    return alike and native and not total.shape and math.prod(terms.shape) >= LONG
+    return alike and native and not total.shape and terms.size >= LONG
 
 
 def _has_long_sum(closed: ClosedJaxpr) -> bool:
     return any(_is_long_sum(equation) for equation, _ in jaxprs.walk(closed.jaxpr))
 
 
-def _flatten(closed: ClosedJaxpr, *inputs: Any) -> list[Any]:
+def _flatten(bind: Any, closed: ClosedJaxpr, *inputs: Any) -> list[Any]:
     """Evaluate with calls inlined, long sums taken by blocks, and loop bodies merged."""
 
     def apply(equation: Equation, *inputs: Any) -> list[Any]:
         name, params = equation.primitive.name, equation.params
         if name in _CALLS and _has_long_sum(params[_CALLS[name]]):
-            return _flatten(params[_CALLS[name]], *inputs)
+            return _flatten(bind, params[_CALLS[name]], *inputs)
         if name in _BODIES:
             body = {_BODIES[name]: merge_reductions(params[_BODIES[name]])}
             return jaxprs.bind(equation.replace(params=params | body), *inputs)
         if _is_long_sum(equation):
-            terms = math.prod(inputs[1:], start=inputs[0])
-            return [reduce_rows(reduce_blocks(terms, 0, lax.add), 0, lax.add)]
-        return jaxprs.bind(equation, *inputs)
+            return reduce_rows(reduce_blocks(math.prod(inputs[1:], start=inputs[0])))
+        return bind(equation, *inputs)
 
     return jaxprs.replay(closed, closed.jaxpr.eqns, apply, *inputs)
 
 
-class _Siblings(NamedTuple):
+class _Pass(NamedTuple):
     """Reductions over the rows of one shape, of which none waits for another."""
 
-    members: list[Equation]
-
-    @property
-    def invars(self) -> list[Any]:
-        halves = [_halves(member.invars) for member in self.members]
-        return [atom for side in zip(*halves, strict=True) for half in side for atom in half]
-
-    @property
-    def outvars(self) -> list[Any]:
-        return [variable for member in self.members for variable in member.outvars]
-
-    def combine(self, left: tuple, right: tuple) -> tuple:
-        results: list[Any] = []
-        for member in self.members:
-            part = slice(len(results), len(results) + len(member.outvars))
-            results += jax.core.eval_jaxpr(member.params["jaxpr"], (), *left[part], *right[part])
-        return tuple(results)
+    invars: list[Any]
+    outvars: list[Any]
 
 
-def _halves(items: Any) -> tuple[tuple, tuple]:
-    """A reduction's inputs as its operands and their identities."""
-    return tuple(items[: len(items) // 2]), tuple(items[len(items) // 2 :])
-
-
-def _merged(equations: list[Equation]) -> list[Equation | _Siblings]:
+def _in_stages(equations: list[Equation]) -> list[Equation | _Pass]:
     """The equations in stages, each of which ends with all the reductions that can be made."""
     ready: dict[Any, int] = defaultdict(int)  # the stage in which each variable can be read
-    steps: list[tuple[int, bool, Any]] = []
-    groups: dict[Any, _Siblings] = {}
+    sums: dict[Any, int] = defaultdict(int)
+    passes: dict[Any, _Pass] = defaultdict(lambda: _Pass([], []))
+    steps = []
     for equation in equations:
         stage = max((ready[v] for v in jaxprs.variables(equation.invars)), default=0)
-        shape = equation.invars[0].aval.shape if equation.primitive.name == "reduce" else ()
-        blockwise = shape[1:] == (BLOCK,) and tuple(equation.params["dimensions"]) == (1,)
-        ready.update(dict.fromkeys(equation.outvars, stage + blockwise))
-        if blockwise:
-            groups.setdefault((stage, shape), _Siblings([])).members.append(equation)
-        else:
+        named = equation.params.get("name") == _mergeable_reduction.__name__
+        mergeable = named and equation.invars[0].aval.ndim == 2  # and not under vmap
+        ready.update(dict.fromkeys(equation.outvars, stage + mergeable))
+        if not mergeable:
             steps.append((stage, False, equation))
-    steps += [(stage, True, group) for (stage, _), group in groups.items()]
+            continue
+        rows, turn = equation.invars[0].aval, 0
+        if _is_sum(rows):  # LLVM is allowed to vectorise only one sum in a loop
+            turn = sums[stage, rows.shape]
+            sums[stage, rows.shape] += 1
+        passes[stage, rows.shape, turn].invars.extend(equation.invars)
+        passes[stage, rows.shape, turn].outvars.extend(equation.outvars)
+    steps += [(stage, True, merged) for (stage, *_), merged in passes.items()]
     return [step for *_, step in sorted(steps, key=lambda step: step[:2])]
 
 
-def _take_step(step: Equation | _Siblings, *inputs: Any) -> list[Any]:
-    if isinstance(step, _Siblings):
-        return list(lax.reduce(*_halves(inputs), step.combine, [1]))
-    return jaxprs.bind(step, *inputs)
+def _take_step(step: Equation | _Pass, *inputs: Any) -> list[Any]:
+    return reduce_rows(*inputs) if isinstance(step, _Pass) else jaxprs.bind(step, *inputs)

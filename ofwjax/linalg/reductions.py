@@ -33,7 +33,7 @@ def _negated_key(x: jax.Array) -> jax.Array:
 
 
 def _max(keys: jax.Array) -> jax.Array:
-    return reduce_rows(keys, jnp.iinfo(keys.dtype).min, lax.max)
+    return reduce_rows(keys)[0]
 
 
 def _first_max(x: jax.Array, key: Callable[[jax.Array], jax.Array]) -> tuple[jax.Array, jax.Array]:
@@ -45,7 +45,7 @@ def _first_max(x: jax.Array, key: Callable[[jax.Array], jax.Array]) -> tuple[jax
         largest = _max(keys)
         return largest, -_max(jnp.where(keys == largest, -lax.iota(jnp.int32, x.size), -x.size))
     # Read a long vector once, on every core, and then search only the block that won.
-    peaks = reduce_blocks(keys, jnp.iinfo(keys.dtype).min, lax.max)
+    peaks = reduce_blocks(keys)
     largest, block = _first_max(peaks, lambda keys: keys)
     start = jnp.minimum(block * BLOCK, x.size - BLOCK)
     return largest, start + _first_max(lax.dynamic_slice(x, [start], [BLOCK]), key)[1]
