@@ -67,7 +67,7 @@ def _is_simple(equation: Equation, looped: bool) -> bool:
     if name == "dot_general" and min(array.ndim for array in inputs) > 1:
         return False
     if name in _REDUCING:
-        blockwise = name == "reduce" and inputs[0].shape[1:] == (BLOCK,) and len(outputs) > 1
+        blockwise = name == "reduce" and len(outputs) > 1
         limit = _SMALL_ARRAY if blockwise else _SMALL_REDUCTION
         return all(math.prod(array.shape) < limit for array in inputs)
     sizes = (math.prod(array.shape) for array in outputs)

@@ -74,9 +74,12 @@ def _is_long_sum(equation: Equation) -> bool:
     if equation.primitive.name not in ("dot_general", "reduce_sum"):
         return False
     terms, total = equation.invars[0].aval, equation.outvars[0].aval
+    if total.dtype not in (jnp.float32, jnp.float64) or terms.size < LONG:
+        return False
+    if terms.ndim > 1:
+        return terms.ndim - 1 in equation.params.get("axes", ()) and 32 <= terms.shape[-1] <= 8192
     alike = all(v.aval.dtype == total.dtype and v.aval.ndim == 1 for v in equation.invars)
-    native = total.dtype in (jnp.float32, jnp.float64)
-    return alike and native and not total.shape and terms.size >= LONG
+    return alike and not total.shape
 
 
 def _has_long_sum(closed: ClosedJaxpr) -> bool:
@@ -93,6 +96,8 @@ def _flatten(bind: Any, closed: ClosedJaxpr, *inputs: Any) -> list[Any]:
         if name in _BODIES:
             body = {_BODIES[name]: merge_reductions(params[_BODIES[name]])}
             return jaxprs.bind(equation.replace(params=params | body), *inputs)
+        if _is_long_sum(equation) and inputs[0].ndim > 1:
+            return [reduce_rows(*inputs)[0].sum(sorted(params["axes"])[:-1])]
         if _is_long_sum(equation):
             return reduce_rows(reduce_blocks(math.prod(inputs[1:], start=inputs[0])))
         return bind(equation, *inputs)
