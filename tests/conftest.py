@@ -30,6 +30,12 @@ def x64():
         yield
 
 
+@pytest.fixture(params=["cpu", "gpu"])
+def forms(request, monkeypatch):
+    """Trace the code as for each backend, whichever runs it. Use it with a fresh `jax.jit`."""
+    monkeypatch.setattr(jax, "default_backend", lambda: request.param)
+
+
 @pytest.fixture
 def compilations():
     """A list that gains an entry whenever XLA compiles."""

@@ -5,7 +5,7 @@ from typing import TypeVar
 
 import jax
 
-from ofwjax._xla.one_kernel import evaluate_as_one_kernel
+from ofwjax._xla.one_kernel import mark_small_loops
 from ofwjax._xla.one_pass import merge_reductions
 
 R = TypeVar("R")
@@ -22,5 +22,5 @@ def call_tuned(function: Callable[[], R]) -> R:
     if jax.device_count() > 1:
         return function()
     closed, shapes = jax.make_jaxpr(function, return_shape=True)()
-    leaves = evaluate_as_one_kernel(merge_reductions(closed))
+    leaves = mark_small_loops(merge_reductions(closed))
     return jax.tree.unflatten(jax.tree.structure(shapes), leaves)

@@ -10,17 +10,28 @@ Jaxpr: TypeAlias = Any
 ClosedJaxpr: TypeAlias = Any
 Equation: TypeAlias = Any
 
+BODIES = {"scan": "jaxpr", "while": "body_jaxpr", "jit": "jaxpr", "custom_jvp_call": "call_jaxpr"}
 LOOPS = {"scan", "while"}
 
 
-def walk(jaxpr: Jaxpr, looped: bool = False) -> Iterator[tuple[Equation, bool]]:
+def walk(equations: Iterable[Equation], looped: bool = False) -> Iterator[tuple[Equation, bool]]:
     """Every equation, and whether it is inside a loop."""
     from jax.extend.core import jaxprs_in_params
 
-    for equation in jaxpr.eqns:
+    for equation in equations:
         yield equation, looped
         for inner in jaxprs_in_params(equation.params):
-            yield from walk(inner, looped or equation.primitive.name in LOOPS)
+            yield from walk(inner.eqns, looped or equation.primitive.name in LOOPS)
+
+
+def body(equation: Equation) -> ClosedJaxpr:
+    """What a loop repeats, or a call calls."""
+    return equation.params[BODIES[equation.primitive.name]]
+
+
+def with_body(equation: Equation, closed: ClosedJaxpr) -> Equation:
+    """The same loop or call, of another body."""
+    return equation.replace(params=equation.params | {BODIES[equation.primitive.name]: closed})
 
 
 def variables(atoms: Iterable[Any]) -> list[Any]:

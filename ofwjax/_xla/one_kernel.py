@@ -4,7 +4,6 @@ Otherwise each operation of a round is a task for a scheduler, which costs ten t
 arithmetic of a round on a hundred entries. From jax 0.11 on, XLA is left to decide.
 """
 
-import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -15,11 +14,23 @@ from jax import lax
 from jax.experimental.xla_metadata import set_xla_metadata
 
 from ofwjax._tree import is_key
-from ofwjax._xla.jaxprs import LOOPS, ClosedJaxpr, Equation, walk
-from ofwjax._xla.one_pass import BLOCK
+from ofwjax._xla.jaxprs import (
+    BODIES,
+    LOOPS,
+    ClosedJaxpr,
+    Equation,
+    bind,
+    body,
+    replay,
+    retrace,
+    walk,
+    with_body,
+)
+from ofwjax._xla.one_pass import is_row_reduction
 
 _SMALL_REDUCTION = 4096  # from here on XLA hands a plain reduction to a library
 _SMALL_ARRAY = 65_536  # from here on a second thread pays
+_SMALL_MATRIX = 2**18  # the same, for its product with a vector
 
 # What the one-kernel emitter can compile. It fails on anything else.
 _FREE = {*LOOPS, "broadcast_in_dim", "cond", "custom_jvp_call", "dynamic_update_slice", "jit"}
@@ -36,42 +47,59 @@ _ELEMENTWISE = set(
 )
 
 
-def evaluate_as_one_kernel(closed: ClosedJaxpr) -> list[Any]:
-    """Evaluate a jaxpr, marked as one kernel if it is a small loop of simple operations."""
-    evaluate = partial(jax.core.eval_jaxpr, closed.jaxpr)
-    equations = list(walk(closed.jaxpr)) if jax.__version_info__ < (0, 11) else []
-    if any(looped for _, looped in equations) and all(_is_simple(*pair) for pair in equations):
-        return _marked_call(evaluate, closed.consts)
-    return evaluate(closed.consts)
+def mark_small_loops(closed: ClosedJaxpr, *inputs: Any) -> list[Any]:
+    """Evaluate a jaxpr, with each small loop of simple operations marked as one kernel."""
+
+    def apply(equation: Equation, *inputs: Any) -> list[Any]:
+        name = equation.primitive.name
+        if name in LOOPS and all(_is_simple(inner) for inner, _ in walk([equation])):
+            return _marked_call(lambda inputs: bind(equation, *inputs), list(inputs))
+        if name in BODIES and any(looped for _, looped in walk(body(equation).jaxpr.eqns)):
+            marked = retrace(body(equation), partial(mark_small_loops, body(equation)))
+            equation = with_body(equation, marked)
+        return bind(equation, *inputs)
+
+    if jax.__version_info__ >= (0, 11) or closed.effects:
+        return jax.core.eval_jaxpr(closed.jaxpr, closed.consts, *inputs)
+    return replay(closed, closed.jaxpr.eqns, apply, *inputs)
 
 
 def _marked_call(evaluate: Callable[[list], list], inputs: list) -> list:
-    # The emitter aborts on an input that XLA has found to be unused, so the call also returns
-    # each input. The barriers keep JAX from pruning those.
+    # The emitter aborts on an unused input. So the call also returns each input, and barriers keep
+    # JAX from pruning those, and XLA from moving a constant one inside.
     def call(inputs: list) -> Any:
         return lax.optimization_barrier((jnp.int32(0), evaluate(inputs), inputs))
 
-    handle, outputs, inputs = jax.jit(call)(inputs)
+    handle, outputs, inputs = jax.jit(call)(lax.optimization_barrier(inputs))
     handle = set_xla_metadata(handle, xla_cpu_small_call="true", inlineable="false")
     return lax.optimization_barrier((handle, outputs, inputs))[1]
 
 
-def _is_simple(equation: Equation, looped: bool) -> bool:
+def _is_simple(equation: Equation) -> bool:
     name = equation.primitive.name
     inputs: list[Any] = [variable.aval for variable in equation.invars]
     outputs: list[Any] = [variable.aval for variable in equation.outvars]
-    if name not in _FREE | _REDUCING | _ELEMENTWISE:
+    if name not in _FREE | _REDUCING | _ELEMENTWISE or not all(map(_is_native, inputs + outputs)):
         return False
-    if not all(_is_native(array) for array in inputs + outputs):
-        return False
+    if name not in _REDUCING:
+        return name in _FREE or all(array.size < _SMALL_ARRAY for array in outputs)
+    largest = max(array.size for array in inputs)
     if name == "dot_general" and min(array.ndim for array in inputs) > 1:
         return False
-    if name in _REDUCING:
-        blockwise = name == "reduce" and len(outputs) > 1
-        limit = _SMALL_ARRAY if blockwise else _SMALL_REDUCTION
-        return all(math.prod(array.shape) < limit for array in inputs)
-    sizes = (math.prod(array.shape) for array in outputs)
-    return name in _FREE or not looped or all(size < _SMALL_ARRAY for size in sizes)
+    if _is_matvec(equation):
+        return largest < _SMALL_MATRIX
+    return largest < (_SMALL_ARRAY if is_row_reduction(equation) else _SMALL_REDUCTION)
+
+
+def _is_matvec(equation: Equation) -> bool:
+    """Whether XLA keeps it a product. With a thinner matrix it would make it a reduction."""
+    if equation.primitive.name != "dot_general":
+        return False
+    (contracted, _), (batched, _) = equation.params["dimension_numbers"]
+    matrix = max((variable.aval for variable in equation.invars), key=lambda array: array.ndim)
+    floating = jnp.issubdtype(matrix.dtype, jnp.floating)
+    plain = len(contracted) == 1 and not batched and matrix.ndim == 2
+    return plain and floating and min(matrix.shape) > 1
 
 
 def _is_native(array: Any) -> bool:

@@ -20,9 +20,6 @@ from ofwjax._xla.jaxprs import ClosedJaxpr, Equation
 BLOCK = 256
 LONG = 2048  # the length from which passes over memory are what a round costs
 
-_CALLS = {"custom_jvp_call": "call_jaxpr", "jit": "jaxpr"}
-_BODIES = {"scan": "jaxpr", "while": "body_jaxpr"}
-
 
 def _is_sum(terms: Any) -> bool:
     return jnp.issubdtype(terms.dtype, jnp.floating)
@@ -46,6 +43,11 @@ def reduce_rows(*arrays: jax.Array) -> list[jax.Array]:
     identities = tuple(map(_identity, operands))
     *results, zero = lax.reduce(operands, identities, _combine, [arrays[0].ndim - 1])
     return [result + zero.astype(result.dtype) for result in results]
+
+
+def is_row_reduction(equation: Equation) -> bool:
+    """Whether `reduce_rows` made this equation."""
+    return equation.params.get("computation") is _combine
 
 
 @jax.jit
@@ -83,21 +85,21 @@ def _is_long_sum(equation: Equation) -> bool:
 
 
 def _has_long_sum(closed: ClosedJaxpr) -> bool:
-    return any(_is_long_sum(equation) for equation, _ in jaxprs.walk(closed.jaxpr))
+    return any(_is_long_sum(equation) for equation, _ in jaxprs.walk(closed.jaxpr.eqns))
 
 
 def _flatten(bind: Any, closed: ClosedJaxpr, *inputs: Any) -> list[Any]:
     """Evaluate with calls inlined, long sums taken by blocks, and loop bodies merged."""
 
     def apply(equation: Equation, *inputs: Any) -> list[Any]:
-        name, params = equation.primitive.name, equation.params
-        if name in _CALLS and _has_long_sum(params[_CALLS[name]]):
-            return _flatten(bind, params[_CALLS[name]], *inputs)
-        if name in _BODIES:
-            body = {_BODIES[name]: merge_reductions(params[_BODIES[name]])}
-            return jaxprs.bind(equation.replace(params=params | body), *inputs)
+        name = equation.primitive.name
+        if name in jaxprs.LOOPS:
+            merged = merge_reductions(jaxprs.body(equation))
+            return jaxprs.bind(jaxprs.with_body(equation, merged), *inputs)
+        if name in jaxprs.BODIES and _has_long_sum(jaxprs.body(equation)):
+            return _flatten(bind, jaxprs.body(equation), *inputs)
         if _is_long_sum(equation) and inputs[0].ndim > 1:
-            return [reduce_rows(*inputs)[0].sum(sorted(params["axes"])[:-1])]
+            return [reduce_rows(*inputs)[0].sum(sorted(equation.params["axes"])[:-1])]
         if _is_long_sum(equation):
             return reduce_rows(reduce_blocks(math.prod(inputs[1:], start=inputs[0])))
         return bind(equation, *inputs)
@@ -120,7 +122,7 @@ def _in_stages(equations: list[Equation]) -> list[Equation | _Pass]:
     steps = []
     for equation in equations:
         stage = max((ready[v] for v in jaxprs.variables(equation.invars)), default=0)
-        named = equation.params.get("name") == _mergeable_reduction.__name__
+        named = equation.params.get("name") == "_mergeable_reduction"
         mergeable = named and equation.invars[0].aval.ndim == 2  # and not under vmap
         ready.update(dict.fromkeys(equation.outvars, stage + mergeable))
         if not mergeable:

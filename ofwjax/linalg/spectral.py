@@ -21,7 +21,7 @@ from ofwjax.linalg.squaring import high_power
 TOLERANCE = 1e-3
 
 # The sides up to which squaring the matrix is quicker than Lanczos.
-_SMALL_OPERATOR = 16
+_TINY = 16  # also for an operator, and for a caller who limits the steps
 _SMALL_ON_CPU = 40
 _SMALL_ON_ACCELERATOR = 640
 
@@ -56,7 +56,7 @@ def top_eigenpair(
     size = operator.shape[0]
     start = _random_unit(seed, size, operator.dtype)
     scale = safe_scale(max_magnitude(operator.matvec(start)))
-    if _is_small(matrix, size):
+    if _is_small(matrix, size, max_steps):
         solve = partial(_by_squaring, tolerance=tolerance, definite=False)
     else:
         solve = partial(lanczos, tolerance=tolerance, dimension=size, max_steps=max_steps)
@@ -81,7 +81,8 @@ def top_singular_triplet(
     wide = operator.shape[0] < operator.shape[1]
     operator = operator.adjoint() if wide else operator  # iterate on the shorter side
     rows, columns = operator.shape
-    small, tolerance = _is_small(matrix, columns), (1 - tolerance) ** -2 - 1  # of the square
+    small = _is_small(matrix, columns, max_steps)
+    tolerance = (1 - tolerance) ** -2 - 1  # of the value's square
     if small and _is_dense(matrix):
         entries, scale = _scaled_gram(widen(matrix), wide)
         gram = partial(matmul, entries)
@@ -107,9 +108,9 @@ def _is_dense(matrix: Any) -> bool:
     return isinstance(matrix, jax.Array | np.ndarray)
 
 
-def _is_small(matrix: Any, side: int) -> bool:
+def _is_small(matrix: Any, side: int, max_steps: int | None) -> bool:
     limit = _SMALL_ON_CPU if on_cpu() else _SMALL_ON_ACCELERATOR
-    return side <= (limit if _is_dense(matrix) else _SMALL_OPERATOR)
+    return side <= (limit if _is_dense(matrix) and max_steps is None else _TINY)
 
 
 def _by_squaring(

@@ -30,7 +30,7 @@ def high_power(matrix: jax.Array, tolerance: float) -> jax.Array:
             power = matmul(power, power) if k % 3 else unit(matmul(power, power))
         return unit(power)
 
-    def square(loop: tuple[jax.Array, jax.Array, jax.Array]) -> tuple[jax.Array, ...]:
+    def square(loop: tuple) -> tuple:
         power, _, count = loop
         power = matmul(power, power)
         return unit(power), 1 - dot(power, power), count + 1  # zero only at rank one

@@ -1,4 +1,4 @@
-"""The small tridiagonal matrix T that Lanczos builds, in buffers of fixed length."""
+"""A symmetric tridiagonal matrix T, such as Lanczos builds, in buffers of fixed length."""
 
 from typing import NamedTuple
 
@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from ofwjax._xla import on_cpu
 from ofwjax.linalg.products import dot, matmul
 from ofwjax.linalg.reductions import entry, safe_scale, unit
 from ofwjax.linalg.squaring import high_power
@@ -29,7 +30,7 @@ class Tridiagonal(NamedTuple):
         """Pivot j in the LDL' factorisation of `shift - T`."""
         return shift - entry(self.alpha, j) - entry(self.beta, j) ** 2 / previous
 
-    def _bisect(self, low: jax.Array, high: jax.Array, width: jax.Array) -> jax.Array:
+    def bisect(self, low: jax.Array, high: jax.Array, width: jax.Array) -> jax.Array:
         """The largest eigenvalue, known to be in [low, high], from below and to within `width`."""
 
         def halve(bracket: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
@@ -52,7 +53,7 @@ class Tridiagonal(NamedTuple):
     def top(self, last: Top, norm: jax.Array, resolution: float) -> Top:
         """The largest eigenvalue, to within `resolution * norm`. It is at least the `last` one."""
         return last._replace(
-            value=self._bisect(jnp.maximum(last.value, -norm), norm, resolution * norm)
+            value=self.bisect(jnp.maximum(last.value, -norm), norm, resolution * norm)
         )
 
     def growth(self, shift: jax.Array) -> jax.Array:
@@ -107,3 +108,17 @@ class LooplessTridiagonal(Tridiagonal):
 
     def top_eigenvector(self, top: Top, width: jax.Array) -> jax.Array:
         return top.vector
+
+
+def largest_eigenvalue(matrix: jax.Array) -> jax.Array:
+    """That of a finite, positive semidefinite matrix of moderate scale, to rounding.
+
+    `eigvalsh` would also find every eigenvector, which takes a CPU five times as long.
+    """
+    if not on_cpu() or len(matrix) < 3:
+        return jnp.linalg.eigvalsh(matrix)[-1]
+    _, alpha, beta, _ = lax.linalg.tridiagonal(matrix)
+    reduced = Tridiagonal(alpha, jnp.pad(beta, 1), jnp.int32(len(matrix)))
+    low, high = alpha.max(), alpha.max() + 2 * jnp.abs(beta).max()
+    width = 2 * jnp.finfo(alpha.dtype).eps * high
+    return reduced.bisect(low, high, width) + width

@@ -18,6 +18,7 @@ from ofwjax.sets import Set, as_set
 
 _CHUNK_ENTRIES = 2**18  # what a chunk of rounds may hold, so that it stays in the cache
 _CHUNK_ROUNDS = 256
+_GROUP = 32  # wide rounds that are added plainly, since a compensated sum costs four passes
 
 
 class Linearisation(NamedTuple):
@@ -82,9 +83,14 @@ class Losses(Batches):
             values = self._chunk(x, first)
             return values.sum(), jnp.abs(values).sum()
 
-        def add(carry: tuple[PyTree, PyTree], first: jax.Array) -> tuple[Any, None]:
+        def add_chunk(chunk: jax.Array, total: Linearisation) -> Linearisation:
+            first = chunk * self._chunk_length(x)
             (value, magnitude), gradient = jax.value_and_grad(chunk_loss, has_aux=True)(x, first)
             term = Linearisation(value, jax.tree.map(jnp.conj, gradient), magnitude)
+            return jax.tree.map(jnp.add, total, term)
+
+        def add(carry: tuple[PyTree, PyTree], first: jax.Array) -> tuple[Any, None]:
+            term = lax.fori_loop(first, jnp.minimum(first + group, chunks), add_chunk, nothing)
             # Kahan's summation: regret is a small difference of long sums.
             before, excess = carry
             term = jax.tree.map(jnp.subtract, term, excess)
@@ -93,7 +99,8 @@ class Losses(Batches):
 
         zero = jnp.zeros((), real_dtype(x))
         nothing = Linearisation(zero, jax.tree.map(jnp.zeros_like, x), zero)
-        return lax.scan(add, (nothing, nothing), self._chunk_starts(x))[0][0]
+        chunks, group = len(self._chunk_starts(x)), _GROUP if self._chunk_length(x) == 1 else 1
+        return lax.scan(add, (nothing, nothing), jnp.arange(0, chunks, group, jnp.int32))[0][0]
 
     def values(self, x: PyTree) -> jax.Array:
         """Every round's loss at x."""
@@ -111,6 +118,8 @@ class Losses(Batches):
     def _chunk(self, x: PyTree, first: jax.Array) -> jax.Array:
         """A chunk's losses. The last reaches back to be full, with zeros for what it repeats."""
         length = self._chunk_length(x)
+        if length == 1:
+            return self.value(x, self.batch(first))[None]
         start = jnp.minimum(first, self.rounds - length)
         numbers = start + jnp.arange(length, dtype=jnp.int32)
         if isinstance(self.stream, Generated):

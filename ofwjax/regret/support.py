@@ -11,6 +11,7 @@ from ofwjax import sets
 from ofwjax._tree import PyTree, real_like
 from ofwjax.linalg.products import inner, matmul
 from ofwjax.linalg.reductions import safe_scale
+from ofwjax.linalg.tridiagonal import largest_eigenvalue
 from ofwjax.lmo.arguments import as_matrix, as_square, nan_unless_finite, rescale, spread
 from ofwjax.methods import factors
 from ofwjax.regret.arithmetic import absolute_inner
@@ -46,5 +47,5 @@ def _least(factor: sets.Set, direction: PyTree) -> tuple[jax.Array, jax.Array]:
 def _top_singular_value(matrix: jax.Array) -> jax.Array:
     """From the smaller Gram matrix, which loses precision only in the small values."""
     scaled, largest = rescale(matrix if matrix.shape[0] >= matrix.shape[1] else matrix.T)
-    top = jnp.linalg.eigvalsh(matmul(scaled.conj().T, scaled))[-1]
+    top = largest_eigenvalue(matmul(scaled.conj().T, scaled))
     return nan_unless_finite(largest, safe_scale(largest)) * jnp.sqrt(top)

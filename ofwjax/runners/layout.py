@@ -48,7 +48,7 @@ def thread_count() -> int:
 def choose_layout(family: Family, memory: float) -> Layout:
     """The fastest layout that works within `memory` bytes on each device."""
     trace = trace_point(family)
-    result, equations = trace.out_info, list(walk(trace.jaxpr.jaxpr))
+    result, equations = trace.out_info, list(walk(trace.jaxpr.jaxpr.eqns))
     arrays = [variable.aval for equation, _ in equations for variable in equation.outvars]
     point_bytes = 3 * sum(map(_bytes, jax.tree.leaves(result)))
     point_bytes += sum(heapq.nlargest(4, map(_bytes, arrays)))

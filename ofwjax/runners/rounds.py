@@ -22,7 +22,7 @@ from ofwjax.metrics import Metrics, Round
 class Carry(NamedTuple):
     """What passes from one round to the next."""
 
-    params: PyTree | Scaled
+    params: PyTree  # or a `Scaled`
     state: PyTree
     good_rounds: jax.Array  # the rounds after which the params were finite
 
