@@ -7,8 +7,9 @@ from ofwjax import estimators, linalg, lmo, methods, metrics, sets
 from ofwjax.methods.auto import ofw_auto
 from ofwjax.methods.line_search import ofw_line_search
 from ofwjax.methods.ofw import ofw, ofw_inexact
+from ofwjax.runners.horizon import Result
 from ofwjax.runners.rounds import Generated
-from ofwjax.runners.run import Result, run
+from ofwjax.runners.run import run
 
 if TYPE_CHECKING:
     from ofwjax import background, completion, layers, plots, regret

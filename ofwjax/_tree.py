@@ -107,3 +107,10 @@ def ravel(tree: PyTree) -> tuple[jax.Array, Callable[[jax.Array], PyTree]]:
 def size(tree: PyTree) -> int:
     """The number of entries in the tree."""
     return sum(math.prod(np.shape(leaf)) for leaf in jax.tree.leaves(tree))
+
+
+def as_array(leaf: PyTree) -> jax.Array:
+    """An array that is not weakly typed, so that a result can be fed back without compiling."""
+    if isinstance(leaf, jax.Array) and not leaf.weak_type:
+        return leaf
+    return jnp.asarray(leaf, jnp.result_type(leaf))

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import optax
 
 from ofwjax._checks import check_range
-from ofwjax._tree import PyTree, Scalar, is_traced, pytree_class, ravel, real_like, static, widen
-from ofwjax.linalg.reductions import norm
+from ofwjax._tree import PyTree, Scalar, is_traced, pytree_class, static, widen
+from ofwjax.linalg.trees import times, tree_norm
 from ofwjax.lmo.arguments import one_number
 from ofwjax.methods import kernel
 from ofwjax.methods.directions import Average
@@ -141,9 +141,9 @@ class _Rescaled:
             if self.rescale == "diameter":
                 wanted, full = rate, factor.diameter(way)
             else:
-                wanted, full = rate * norm(ravel(gradient)[0]), norm(ravel(way)[0])
+                wanted, full = rate * tree_norm(gradient), tree_norm(way)
             step_size = jnp.where(wanted < full, wanted / jnp.where(full > 0, full, 1), 1)
-            return jax.tree.map(lambda w: real_like(step_size, w) * w, way)
+            return times(step_size, way)
 
         direction, average = self.direction.update(
             gradient, state.direction_state, params, state.count

@@ -34,7 +34,7 @@ class State(NamedTuple):
 
 
 def first_state(frame: jax.Array, fraction: float) -> State:
-    """Take the first frame for the background."""
+    """Take the whole first frame for the background, whatever `fraction` is learned from later."""
     image = jnp.moveaxis(frame, -1, 0).astype(jnp.float32)
     level = jnp.sqrt(jnp.mean(image**2))
     blank = jnp.zeros(image.shape[1:], jnp.float32)

@@ -12,7 +12,7 @@ import numpy as np
 from ofwjax._checks import check_range
 from ofwjax._compile import compiled
 from ofwjax.background import detection, talk
-from ofwjax.runners.chunks import play_chunk, scan_chunks
+from ofwjax.runners.chunks import play_chunk, rounds_per_chunk, scan_chunks
 
 MAX_PIXELS = 2**25  # 8K video has fewer
 
@@ -21,9 +21,8 @@ Model = Literal["robust", "talk"]
 _MODELS: dict[str, Any] = {"robust": detection, "talk": talk}
 
 
-def frames_per_chunk(frame_bytes: int) -> int:
-    """Enough frames to make up for the scratch memory that each call must fault in."""
-    return int(np.clip(2**28 // frame_bytes, 1, 32))
+# Enough frames to make up for the scratch memory that each call must fault in.
+frames_per_chunk = functools.partial(rounds_per_chunk, budget=2**28, most=32)
 
 
 class Extraction(NamedTuple):

@@ -105,14 +105,10 @@ def _decode(container: Any, stream: Any, name: str) -> Iterator[tuple[str, np.nd
                 for frame in stream.decode(None if packet.is_corrupt else packet):
                     if frame.is_corrupt:
                         raise ValueError(f"Frame {count + 1} of {name} is damaged.")
-                    count, end = (
-                        count + 1,
-                        (frame.time or 0) + float(frame.duration * stream.time_base or period),
-                    )
-                    yield (
-                        name,
-                        np.rot90(frame.to_ndarray(format="rgb24"), round(frame.rotation / 90)),
-                    )
+                    count += 1
+                    end = (frame.time or 0) + float(frame.duration * stream.time_base or period)
+                    image = frame.to_ndarray(format="rgb24")
+                    yield name, np.rot90(image, round(frame.rotation / 90))
                 if packet.is_corrupt:
                     raise ValueError(f"{name} is cut off or damaged at frame {count + 1}.")
         except av.FFmpegError as error:

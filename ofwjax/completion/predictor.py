@@ -53,11 +53,8 @@ def blank_state(users: int, items: int, ratings: int, first_guess: float) -> Sta
     def latent(rows: int) -> Latent:
         return Latent(zeros(rows, RANK), zeros(rows, RANK), zeros(rows, RANK))
 
-    mean, one, index = (
-        jnp.float32(first_guess),
-        jnp.float32(1),
-        jnp.zeros((ratings // BLOCK, BLOCK), jnp.int32),
-    )
+    mean, one = jnp.float32(first_guess), jnp.float32(1)
+    index = jnp.zeros((ratings // BLOCK, BLOCK), jnp.int32)
     user_table = Users(zeros(users, 3, 3), zeros(users, 3), zeros(users), latent(users))
     item_table = Items(zeros(items), zeros(items), zeros(items), latent(items))
     return State(

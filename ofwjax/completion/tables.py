@@ -146,6 +146,8 @@ def _from_text(path: Path, columns: Sequence[str] | None) -> _Table:
     head = list(itertools.islice(lines, _LINES_SEARCHED))
     separator, skipped, width, positions = _layout(path, head, columns)
     body = "".join(head[skipped:]) + lines.read()
+    if not skipped and len(_cells(head[0], separator)) > width + 1:  # pandas would cut this one
+        raise ValueError(f"{path}, line 1: there are more than {width} fields.")
     if separator == "::":  # pandas' fast parser takes one character
         body, separator = body.replace("::", "\t"), "\t"
     try:
@@ -174,26 +176,26 @@ def _from_text(path: Path, columns: Sequence[str] | None) -> _Table:
     return _Table(_select(frame, positions), where)
 
 
+def _cells(line: str, separator: str) -> list[str]:
+    if separator == "::":
+        return line.rstrip("\n").split("::")
+    return next(csv.reader([line[:100_000]], delimiter=separator, skipinitialspace=True), [])
+
+
 def _layout(
     path: Path, head: list[str], columns: Sequence[str] | None
 ) -> tuple[str, int, int, dict[str, int]]:
     """The separator, the lines above the first rating, the number of fields, and the roles'."""
-
-    def cells(line: str, separator: str) -> list[str]:
-        if separator == "::":
-            return line.rstrip("\n").split("::")
-        return next(csv.reader([line[:100_000]], delimiter=separator, skipinitialspace=True), [])
-
     for separator, (number, line) in itertools.product(_SEPARATORS, enumerate(head)):
-        if positions := _positions(header := cells(line, separator), columns):
+        if positions := _positions(header := _cells(line, separator), columns):
             return separator, number + 1, len(header), positions
     for separator, (number, line) in itertools.product(_SEPARATORS, enumerate(head)):
-        row = [cell.strip() for cell in cells(line, separator)]
+        row = [cell.strip() for cell in _cells(line, separator)]
         width = len(row) - sum(1 for _ in itertools.takewhile(lambda cell: not cell, reversed(row)))
         if columns is None and width in (3, 4) and _NUMBER.fullmatch(row[2]):
             # Above the first rating, only a title may be passed over, and nothing like a row.
             titles = [
-                sum(bool(cell.strip()) for cell in cells(above, separator)) <= 1
+                sum(bool(cell.strip()) for cell in _cells(above, separator)) <= 1
                 for above in head[:number]
             ]
             first = titles.index(False) if False in titles else number

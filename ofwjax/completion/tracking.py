@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ofwjax._checks import check_count, check_range, check_real
+from ofwjax._checks import check_count, check_range
 from ofwjax._compile import compiled
 from ofwjax._scan import scan
 from ofwjax._tree import Scalar, is_traced, working_dtype
@@ -19,14 +19,15 @@ from ofwjax.completion.averages import (
     prepare_average,
     slots_needed,
 )
+from ofwjax.completion.batches import checked_batches, checked_indices
 from ofwjax.completion.entries import take
 from ofwjax.completion.iterates import Dense, Factored
 from ofwjax.linalg.products import dot
 from ofwjax.linalg.spectral import TOLERANCE
 from ofwjax.methods.kernel import pull
 from ofwjax.methods.rates import Rate, choose_rate, rate_at
+from ofwjax.runners.horizon import report
 from ofwjax.runners.host import to_device
-from ofwjax.runners.run import report
 from ofwjax.sets import NuclearBall
 
 _DEFAULT_RANK = 64
@@ -63,10 +64,8 @@ class Tracked(NamedTuple):
     def predict(self, rows: Any, cols: Any) -> jax.Array:
         """The matrix's entries at these indices."""
         height, width = self.state.iterate.shape
-        (rows, good_rows), (cols, good_cols) = (
-            _indices("rows", rows, height),
-            _indices("cols", cols, width),
-        )
+        rows, good_rows = checked_indices("rows", rows, height)
+        cols, good_cols = checked_indices("cols", cols, width)
         entries = self.state.iterate.entries(*jnp.broadcast_arrays(rows, cols))
         return jnp.where(good_rows & good_cols, entries, jnp.nan)
 
@@ -74,7 +73,7 @@ class Tracked(NamedTuple):
         """The columns of a row's k largest entries, best first, and those entries."""
         height, width = self.state.iterate.shape
         check_range("k", check_count("k", k), 1, width)
-        row, good = _indices("row", row, height)
+        row, good = checked_indices("row", row, height)
         values, cols = lax.top_k(self.state.iterate.rows(row), k)
         return cols, jnp.where(jnp.expand_dims(good, -1), values, jnp.nan)
 
@@ -131,7 +130,7 @@ def track(
     step_size = choose_rate("step_size", step_size, horizon, -1 / 2)
     rho = 1.0 if rho is None and horizon is None else choose_rate("rho", rho, horizon, -1 / 3)
     check_range("forget_below", forget_below, 0, 0.5)
-    batches = _checked_batches(rows, cols, values, weights, shape)
+    batches = checked_batches(rows, cols, values, weights, shape)
     (rounds, batch), dtype = batches[0].shape, working_dtype(values)
 
     if state is None:
@@ -179,50 +178,6 @@ def _check_continuation(state: TrackState, shape: tuple[int, int], radius: Scala
         )
 
 
-def _indices(name: str, index: Any, size: int, used: Any = True) -> tuple[Any, Any]:
-    """Indices that are safe to use, and which were in range. Known ones must all be."""
-    xp: Any = jnp if is_traced((index, used)) else np
-    index = xp.asarray(index)
-    if not jnp.issubdtype(index.dtype, jnp.integer):
-        raise TypeError(f"{name} must be integers, got dtype {index.dtype}.")
-    if xp is np and (not index.size or (index.min() >= 0 and index.max() < size)):
-        return index.astype(np.int32, copy=False), True
-    good = (index >= 0) & (index < size)
-    if xp is np and (bad := np.argwhere(np.atleast_1d(~good & used))).size:
-        raise ValueError(
-            f"{name}{bad[0].tolist() if index.ndim else ''} is {np.atleast_1d(index)[*bad[0]]}, "
-            f"outside the range 0 to {size - 1}. Number them from 0, or enlarge shape."
-        )
-    return xp.where(good, index, 0).astype(np.int32), good
-
-
-def _checked_batches(
-    rows: Any, cols: Any, values: Any, weights: Any, shape: tuple[int, int]
-) -> tuple[Any, ...]:
-    given = {"rows": rows, "cols": cols, "values": values} | (
-        {} if weights is None else {"weights": weights}
-    )
-    shapes = {name: np.shape(array) for name, array in given.items()}
-    if len(set(shapes.values())) > 1 or len(shapes["rows"]) != 2 or not shapes["rows"][1]:
-        raise ValueError(f"These must share one shape (rounds, batch >= 1), got {shapes}.")
-    used: Any = True
-    if weights is not None:
-        weights = weights if is_traced(weights) else np.asarray(weights, float)
-        check_range("weights", weights)
-        used = weights != 0
-    (rows, good_rows), (cols, good_cols) = (
-        _indices("rows", rows, shape[0], used),
-        _indices("cols", cols, shape[1], used),
-    )
-    values = jnp.asarray(values)
-    check_real("Matrix completion", values)
-    if is_traced((good_rows, good_cols, used)):  # too late for an error, so spoil the round
-        values = jnp.where(
-            good_rows & good_cols & (True if weights is None else weights >= 0), values, jnp.nan
-        )
-    return rows, cols, values, weights
-
-
 @compiled
 def _track(
     domain: NuclearBall,
@@ -244,10 +199,8 @@ def _track(
     def play_block(state: TrackState, inputs: tuple[jax.Array, Any]) -> tuple[TrackState, Any]:
         def play(carry: Any, inputs: Any) -> tuple[Any, Any]:
             """The iterate is `decay * state.iterate` plus the rank-one terms so far."""
-            (average, decay, shares, left, right), (slot, (rows, cols, values, weights)) = (
-                carry,
-                inputs,
-            )
+            average, decay, shares, left, right = carry
+            slot, (rows, cols, values, weights) = inputs
             count = state.rounds + slot
             recent = (take(left, rows) * shares * take(right, cols)).sum(-1)
             error = decay * state.iterate.entries(rows, cols) + recent - values.astype(dtype)

@@ -15,8 +15,8 @@ from ofwjax.linalg import noise
 from ofwjax.linalg.lanczos import FLOOR, lanczos
 from ofwjax.linalg.operators import Matvec, Operator, as_operator
 from ofwjax.linalg.products import dot, matmul
-from ofwjax.linalg.reductions import argmax_magnitude, entry, max_magnitude, safe_scale, unit
-from ofwjax.linalg.squaring import high_power
+from ofwjax.linalg.reductions import max_magnitude, safe_scale, unit
+from ofwjax.linalg.squaring import by_squaring
 
 TOLERANCE = 1e-3
 
@@ -57,7 +57,7 @@ def top_eigenpair(
     start = _random_unit(seed, size, operator.dtype)
     scale = safe_scale(max_magnitude(operator.matvec(start)))
     if _is_small(matrix, size, max_steps):
-        solve = partial(_by_squaring, tolerance=tolerance, definite=False)
+        solve = partial(by_squaring, tolerance=tolerance * FLOOR, definite=False)
     else:
         solve = partial(lanczos, tolerance=tolerance, dimension=size, max_steps=max_steps)
     vector, converged = _top_eigenvector(lambda v: operator.matvec(v) / scale, start, solve)
@@ -94,7 +94,7 @@ def top_singular_triplet(
         gram = partial(_gram_product, operator, scale)
         start = unit(probe / scale)
     if small:
-        solve = partial(_by_squaring, tolerance=tolerance, definite=True)
+        solve = partial(by_squaring, tolerance=tolerance, definite=True)
     else:
         solve = partial(lanczos, tolerance=tolerance, dimension=rows, max_steps=max_steps)
     short, converged = _top_eigenvector(gram, start, solve)
@@ -111,20 +111,6 @@ def _is_dense(matrix: Any) -> bool:
 def _is_small(matrix: Any, side: int, max_steps: int | None) -> bool:
     limit = _SMALL_ON_CPU if on_cpu() else _SMALL_ON_ACCELERATOR
     return side <= (limit if _is_dense(matrix) and max_steps is None else _TINY)
-
-
-def _by_squaring(
-    matvec: Matvec, like: jax.Array, *, tolerance: float, definite: bool
-) -> tuple[jax.Array, jax.Array]:
-    """What `lanczos` returns, from the matrix itself."""
-    identity = jnp.eye(like.size, dtype=like.dtype)
-    matrix = jax.vmap(matvec, out_axes=1)(identity)
-    if not definite:
-        matrix, tolerance = unit(matrix) + 2 * identity, tolerance * FLOOR / (3 * like.size**0.5)
-    power = high_power(matrix, tolerance)
-    column = argmax_magnitude(power.diagonal())
-    vector = unit(entry(power, column).conj())
-    return jnp.where(dot(vector, vector) == 0, identity[0], vector), jnp.bool_(True)
 
 
 def _scaled_gram(matrix: jax.Array, wide: bool) -> tuple[jax.Array, jax.Array]:

@@ -11,8 +11,9 @@ import jax.numpy as jnp
 from jax import lax
 
 from ofwjax._xla import on_cpu
+from ofwjax.linalg.operators import Matvec
 from ofwjax.linalg.products import dot, matmul
-from ofwjax.linalg.reductions import unit
+from ofwjax.linalg.reductions import argmax_magnitude, entry, unit
 
 
 def high_power(matrix: jax.Array, tolerance: float) -> jax.Array:
@@ -37,3 +38,20 @@ def high_power(matrix: jax.Array, tolerance: float) -> jax.Array:
 
     start = power, jnp.ones((), power.real.dtype), jnp.int32(0)
     return lax.while_loop(lambda s: (s[1] > 16 * eps) & (s[2] < squarings), square, start)[0]
+
+
+def by_squaring(
+    matvec: Matvec, like: jax.Array, *, tolerance: float, definite: bool
+) -> tuple[jax.Array, jax.Array]:
+    """What `lanczos` returns, from the matrix itself.
+
+    Unless the matrix is known to be `definite`, the tolerance is a share of its norm.
+    """
+    identity = jnp.eye(like.size, dtype=like.dtype)
+    matrix = jax.vmap(matvec, out_axes=1)(identity)
+    if not definite:
+        matrix, tolerance = unit(matrix) + 2 * identity, tolerance / (3 * like.size**0.5)
+    power = high_power(matrix, tolerance)
+    column = argmax_magnitude(power.diagonal())
+    vector = unit(entry(power, column).conj())
+    return jnp.where(dot(vector, vector) == 0, identity[0], vector), jnp.bool_(True)

@@ -148,9 +148,7 @@ def _read_rows(name: str, matrix: Any, side_name: str, side: Any) -> tuple[Any, 
 
 
 def _highs(cost: np.ndarray, constraints: tuple, bounds: tuple = (-np.inf, np.inf)) -> Any:
-    try:
-        from scipy.optimize import milp
-    except ImportError as error:
-        raise ImportError("sets.Polytope needs SciPy: pip install scipy.") from error
+    from scipy.optimize import milp  # it comes with JAX, but is slow to import
+
     # With no integer variable this is the LP solver, without linprog's checks at every call.
     return milp(cost, constraints=constraints, bounds=bounds)

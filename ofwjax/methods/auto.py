@@ -13,9 +13,10 @@ from ofwjax._checks import check_count
 from ofwjax._tree import PyTree, pytree_class, real_like, static, widen, working_dtype
 from ofwjax._xla import on_cpu
 from ofwjax.linalg.products import inner
+from ofwjax.linalg.trees import along, difference
 from ofwjax.methods.curvature import Scales, measure
 from ofwjax.methods.kernel import FrankWolfeState, advance, aim, init_state, transformation
-from ofwjax.methods.line_search import along, short_step
+from ofwjax.methods.line_search import short_step
 from ofwjax.methods.mixture import Mixture, init_mixture, reweigh
 from ofwjax.methods.value_fn import gradient_fn
 from ofwjax.sets import Set, as_set
@@ -170,7 +171,7 @@ class Auto:
             member: Member, rho: jax.Array, leak: jax.Array, gain: jax.Array, stiffness: jax.Array
         ) -> tuple[Member, jax.Array, jax.Array, jax.Array]:
             point, forecast, trend, oracle = member
-            offset = jax.tree.map(jnp.subtract, point, played)
+            offset = difference(point, played)
             surprise = along(along(gradient, scales.relative(offset), stiffness), forecast, -leak)
             gain = jnp.where(state.count > 0, gain * rho**2, 0)
             rho = jnp.maximum(rho, 1 / real_like(state.count + 1.0, rho))  # at first, a plain mean
@@ -207,5 +208,5 @@ class Auto:
             sound=sound.all() & jnp.isfinite(weights.sum()),
             unconverged=state.unconverged + unconverged.sum(dtype=state.unconverged.dtype),
         )
-        way = jax.tree.map(jnp.subtract, centre, played)
+        way = difference(centre, played)
         return advance(way, jnp.ones_like(scales.length), params, state)

@@ -6,10 +6,10 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from ofwjax._tree import PyTree, ravel, real_like
+from ofwjax._tree import PyTree, real_like
 from ofwjax.linalg.products import inner
-from ofwjax.linalg.reductions import norm, safe_scale
-from ofwjax.methods.line_search import along
+from ofwjax.linalg.reductions import safe_scale
+from ofwjax.linalg.trees import along, difference, times, tree_norm
 
 _PROBE = 0.125  # how far toward the vertex the second gradient is taken
 _WINDOW = 10  # the rounds over which the scales are averaged
@@ -32,8 +32,7 @@ class Scales(NamedTuple):
 
     def relative(self, way: PyTree) -> PyTree:
         """`way / length`."""
-        inverse = 1 / safe_scale(self.length)
-        return jax.tree.map(lambda w: real_like(inverse, w) * w, way)
+        return times(1 / safe_scale(self.length), way)
 
     def stiffness(self) -> jax.Array:
         """The curvature times `length`: how much the gradient changes across the domain."""
@@ -54,13 +53,13 @@ def measure(
         return mean + (sample - mean) / real_like(jnp.minimum(count, _WINDOW - 1) + 1, mean)
 
     scales = scales._replace(
-        length=jnp.maximum(scales.length, norm(ravel(way)[0])),
-        steepness=averaged(scales.steepness, norm(ravel(gradient)[0])),
+        length=jnp.maximum(scales.length, tree_norm(way)),
+        steepness=averaged(scales.steepness, tree_norm(gradient)),
     )
     if gradient_at is None:
         return scales
     # Both gradients are of one round's loss, so most of their noise cancels.
-    change = jax.tree.map(jnp.subtract, gradient_at(along(point, way, _PROBE)), gradient)
+    change = difference(gradient_at(along(point, way, _PROBE)), gradient)
     relative = scales.relative(way)
     return scales._replace(
         bend=averaged(scales.bend, inner(change, way) / _PROBE),

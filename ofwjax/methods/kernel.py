@@ -14,6 +14,7 @@ from ofwjax._checks import check_floating
 from ofwjax._compile import compiled
 from ofwjax._tree import PyTree, cast_like, is_traced, pytree_class, real_like, static, widen
 from ofwjax.linalg.products import inner
+from ofwjax.linalg.trees import add, times
 from ofwjax.lmo.arguments import check_vertex
 from ofwjax.methods import rounding
 from ofwjax.methods.directions import DirectionRule
@@ -65,7 +66,7 @@ def aim(
     check_vertex(vertex, params)
     point = widen(params)
     if state.remainder is not None:
-        point = jax.tree.map(jnp.add, point, state.remainder)
+        point = add(point, state.remainder)
 
     def way_in_factor(magnitude: jax.Array, vertex: PyTree, point: PyTree) -> PyTree:
         share = pull(magnitude)
@@ -88,9 +89,9 @@ def advance(
 ) -> tuple[PyTree, FrankWolfeState]:
     """End the round: return the updates that go `step_size` of the way."""
     step_size = jnp.where(state.sound, step_size, jnp.nan)
-    move = jax.tree.map(lambda w: real_like(step_size, w) * w, way)
+    move = times(step_size, way)
     if state.remainder is not None:
-        move = jax.tree.map(jnp.add, move, state.remainder)
+        move = add(move, state.remainder)
         state = state._replace(remainder=jax.tree.map(rounding.lost_in_rounding, move, params))
     # A Python step size would make the flag weakly typed, and the caller's jit trace again.
     sound = jnp.isfinite(step_size).astype(bool)

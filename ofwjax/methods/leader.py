@@ -13,8 +13,9 @@ from jax.tree_util import Partial
 
 from ofwjax._checks import check_range
 from ofwjax._tree import PyTree, Scalar, is_traced, pytree_class, real_like, static, widen
+from ofwjax.linalg.trees import add
 from ofwjax.methods.kernel import frank_wolfe
-from ofwjax.methods.stochastic import decay
+from ofwjax.methods.rates import check_horizon, decay
 from ofwjax.sets import Set, as_set
 
 
@@ -61,7 +62,7 @@ class Leader:
 
         return (
             jax.tree.map(direction, gradient, state.gradient_sum, widen(params), state.anchor),
-            LeaderState(jax.tree.map(jnp.add, state.gradient_sum, gradient), state.anchor, pull),
+            LeaderState(add(state.gradient_sum, gradient), state.anchor, pull),
         )
 
 
@@ -77,14 +78,9 @@ def _hazan_kale_pull(previous: jax.Array, t: jax.Array) -> jax.Array:
     return previous + 2 * t**-0.25
 
 
-def _checked(horizon: Scalar) -> Scalar:
-    check_range("horizon", horizon, 1, remedy="It is the number of rounds.")
-    return 1.0 * horizon
-
-
 def hazan_leader(domain: Set, gradient_bound: Scalar, horizon: Scalar) -> Leader:
     """The direction of online conditional gradient, divided by `eta G / D`."""
-    return Leader(domain, gradient_bound, Partial(_hazan_pull, _checked(horizon)), lagged=True)
+    return Leader(domain, gradient_bound, Partial(_hazan_pull, check_horizon(horizon)), lagged=True)
 
 
 def online_conditional_gradient(
@@ -134,7 +130,7 @@ def optimised_conditional_gradient(
     if horizon is None:
         step_size = decay(3**0.5, 0.0, 0.5)
     else:
-        horizon = _checked(horizon)
+        horizon = check_horizon(horizon)
         step_size = (jnp.minimum if is_traced(horizon) else min)(1.0, (3 / horizon) ** 0.5)
     direction = Leader(as_set(domain), gradient_bound, Partial(_weibel_pull, horizon))
     return frank_wolfe(domain, direction, step_size)

@@ -11,6 +11,7 @@ from jax import lax
 from ofwjax._checks import check_count, check_range
 from ofwjax._tree import PyTree, Scalar, pytree_class, real_like, static, widen
 from ofwjax.linalg.products import inner
+from ofwjax.linalg.trees import add, along, times
 from ofwjax.methods.kernel import FrankWolfeState, advance, aim, init_state, transformation
 from ofwjax.methods.value_fn import gradient_fn
 from ofwjax.sets import Set, as_set
@@ -55,11 +56,6 @@ def ofw_line_search(
         if jnp.ndim(smoothness):
             raise ValueError(f"smoothness must be one number, got shape {jnp.shape(smoothness)}.")
     return transformation(LineSearch(as_set(domain), smoothness, check_count("steps", steps)))
-
-
-def along(point: PyTree, way: PyTree, step_size: Scalar) -> PyTree:
-    """`point + step_size * way`."""
-    return jax.tree.map(lambda x, w: x + real_like(step_size, w) * w, point, way)
 
 
 def short_step(gap: jax.Array, curvature: jax.Array) -> jax.Array:
@@ -117,7 +113,7 @@ class LineSearch:
             _: int, carry: tuple[PyTree, FrankWolfeState]
         ) -> tuple[PyTree, FrankWolfeState]:
             move, before = carry
-            point = jax.tree.map(jnp.add, start, move)
+            point = add(start, move)
             gradient = gradient_at(point)
             way, after = aim(self.domain, gradient, point, before)
             step_size = self._step_size(gradient, way, point, gradient_at)
@@ -127,7 +123,7 @@ class LineSearch:
         step_size = self._step_size(gradient, way, start, gradient_at)
         if self.steps == 1:
             return advance(way, step_size, params, state)
-        move = jax.tree.map(lambda w: real_like(step_size, w) * w, way)
+        move = times(step_size, way)
         move, state = lax.fori_loop(1, self.steps, step_again, (move, state))
         return advance(move, jnp.ones_like(step_size), params, state)
 
@@ -139,7 +135,7 @@ class LineSearch:
             return backtrack(lambda s: inner(gradient_at(along(point, way, s)), way), gap)
         smoothness = real_like(self.smoothness, gap)
         # Multiplying by the smoothness first keeps |way|^2 from overflowing on a huge domain.
-        curvature = inner(jax.tree.map(lambda w: real_like(smoothness, w) * w, way), way)
+        curvature = inner(times(smoothness, way), way)
         return jnp.where(
             jnp.isfinite(smoothness) & (smoothness > 0), short_step(gap, curvature), jnp.nan
         )

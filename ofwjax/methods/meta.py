@@ -13,13 +13,13 @@ from ofwjax._checks import check_count, check_range
 from ofwjax._tree import PyTree, Scalar, is_traced, pytree_class, ravel, real_like, static, widen
 from ofwjax.linalg import noise
 from ofwjax.linalg.products import inner
-from ofwjax.linalg.reductions import max_magnitude, norm
-from ofwjax.methods import factors
+from ofwjax.linalg.reductions import max_magnitude
+from ofwjax.linalg.trees import add, difference, tree_norm
 from ofwjax.methods.directions import Average
 from ofwjax.methods.kernel import FrankWolfeState, advance, aim, init_state, transformation
-from ofwjax.methods.stochastic import decay
+from ofwjax.methods.rates import check_horizon, decay
 from ofwjax.methods.value_fn import gradient_fn
-from ofwjax.sets import Set, as_set
+from ofwjax.sets import Set, as_set, factors
 
 
 class Learner(NamedTuple):
@@ -89,8 +89,8 @@ class MetaFrankWolfe:
         self, learner: Learner, charge: PyTree, seed: jax.Array, state: FrankWolfeState
     ) -> tuple[Learner, FrankWolfeState]:
         """Charge one learner a linear loss, and find its next vertex."""
-        charge_sum = jax.tree.map(jnp.add, learner.charge_sum, charge)
-        norms = [norm(ravel(part)[0]) for _, part in factors.split(self.domain, charge)]
+        charge_sum = add(learner.charge_sum, charge)
+        norms = [tree_norm(part) for _, part in factors.split(self.domain, charge)]
         lengths = lax.stop_gradient(jnp.asarray(norms, learner.charge_size.dtype))
         charge_size = jnp.hypot(learner.charge_size, lengths)
         parts = [
@@ -99,10 +99,10 @@ class MetaFrankWolfe:
         ]
         direction = factors.join(parts, charge_sum)
         way, state = aim(self.domain, direction, learner.vertex, state)
-        return Learner(jax.tree.map(jnp.add, learner.vertex, way), charge_sum, charge_size), state
+        return Learner(add(learner.vertex, way), charge_sum, charge_size), state
 
     def _gap(self, gradient: PyTree, params: PyTree) -> jax.Array:
-        return inner(gradient, jax.tree.map(jnp.subtract, widen(params), self.domain.lmo(gradient)))
+        return inner(gradient, difference(widen(params), self.domain.lmo(gradient)))
 
     def _first_seed(self) -> jax.Array:
         # A large odd stride keeps the runs of nearby seeds apart.
@@ -213,7 +213,7 @@ def _choose_learners(learners: int | None, horizon: int | None, exponent: float)
             'optax.inject_hyperparams, pass static_args=("learners", "horizon").'
         )
     if horizon is not None:
-        check_range("horizon", horizon, 1, remedy="It is the number of rounds.")
+        check_horizon(horizon)
     if learners is not None:
         return check_count("learners", learners)
     if horizon is None:
@@ -225,8 +225,6 @@ def _meta(
     domain: Any, average: Average | None, learners: int, perturbation: Scalar, seed: Scalar
 ) -> optax.GradientTransformationExtraArgs:
     check_range("perturbation", perturbation)
-    if not is_traced(seed):
-        seed = np.uint32(
-            check_count("seed", seed, 0) % 2**32
-        )  # data, so a new seed does not compile
+    if not is_traced(seed):  # as data, so that a new seed does not compile again
+        seed = np.uint32(check_count("seed", seed, 0) % 2**32)
     return transformation(MetaFrankWolfe(as_set(domain), average, perturbation, seed, learners))

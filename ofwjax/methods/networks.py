@@ -18,12 +18,12 @@ from ofwjax import sets
 from ofwjax._checks import check_range
 from ofwjax._tree import PyTree, Scalar, is_traced, pytree_class, ravel, real_like, widen
 from ofwjax.linalg.products import matmul
+from ofwjax.linalg.trees import add
 from ofwjax.methods.kernel import FrankWolfe, FrankWolfeState, Method, transformation
 from ofwjax.methods.leader import hazan_leader
 from ofwjax.methods.projected import DescentState, ProjectedDescent
 from ofwjax.methods.projections import check_projectable
-from ofwjax.methods.rates import Rate, check_rate
-from ofwjax.methods.stochastic import decay
+from ofwjax.methods.rates import Rate, check_rate, decay
 
 _STOCHASTIC_TOLERANCE = 1e-5
 
@@ -176,7 +176,7 @@ class ConditionalGradient(_Network):
     def update(
         self, gradient: PyTree, state: FrankWolfeState, params: PyTree, **extra: Any
     ) -> tuple[PyTree, FrankWolfeState]:
-        sums = jax.tree.map(jnp.add, self.gossip(state.direction_state.gradient_sum), gradient)
+        sums = add(self.gossip(state.direction_state.gradient_sum), gradient)
         updates, state = jax.vmap(self.agent.update)(gradient, state, params)
         leader = state.direction_state._replace(gradient_sum=sums)
         return updates, state._replace(direction_state=leader)

@@ -8,8 +8,9 @@ import jax.numpy as jnp
 import optax
 from jax import lax
 
-from ofwjax._tree import PyTree, cast_like, pytree_class, real_like, widen
+from ofwjax._tree import PyTree, cast_like, pytree_class, widen
 from ofwjax.linalg.reductions import max_magnitude
+from ofwjax.linalg.trees import add, difference, times
 from ofwjax.methods import rounding
 from ofwjax.methods.kernel import transformation
 from ofwjax.methods.projections import check_projectable, init_threshold, project
@@ -57,21 +58,21 @@ class ProjectedDescent:
     def position(self, state: DescentState, params: PyTree) -> PyTree:
         """The params, with what rounding has dropped from them."""
         x = widen(params)
-        return x if state.remainder is None else jax.tree.map(jnp.add, x, state.remainder)
+        return x if state.remainder is None else add(x, state.remainder)
 
     def step(
         self, gradient: PyTree, state: DescentState, point: PyTree
     ) -> tuple[PyTree, DescentState]:
         """The next point, from `point`."""
         step_size = rate_at(self.step_size, state.count, math.inf)
-        slope = jax.tree.map(lambda g: real_like(step_size, g) * g, gradient)
-        finite = jnp.isfinite(max_magnitude(jax.tree.map(jnp.subtract, point, slope)))
+        slope = times(step_size, gradient)
+        finite = jnp.isfinite(max_magnitude(difference(point, slope)))
         point, threshold = self.descend(point, slope, state.threshold)
         return point, state._replace(threshold=threshold, sound=state.sound & finite)
 
     def descend(self, point: PyTree, slope: PyTree, threshold: PyTree) -> tuple[PyTree, PyTree]:
         """The mirror step, for a gradient that is already scaled by the step size."""
-        return project(self.domain, jax.tree.map(jnp.subtract, point, slope), threshold)
+        return project(self.domain, difference(point, slope), threshold)
 
     def arrive(
         self, point: PyTree, state: DescentState, params: PyTree

@@ -17,7 +17,7 @@ from ofwjax.linalg.products import matmul
 from ofwjax.linalg.reductions import argmin, entry, max_magnitude, norm, safe_scale
 from ofwjax.lmo.arguments import as_matrix, as_square, from_matrix, rescale, spread
 from ofwjax.lmo.matrices import hermitian_part
-from ofwjax.methods import factors
+from ofwjax.sets import factors
 
 Projection: TypeAlias = Callable[[Any, PyTree, jax.Array], tuple[PyTree, jax.Array]]
 

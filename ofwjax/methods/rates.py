@@ -5,6 +5,7 @@ from typing import TypeAlias
 import jax
 import jax.numpy as jnp
 import optax
+from jax.tree_util import Partial
 
 from ofwjax._checks import check_range
 from ofwjax._tree import Scalar
@@ -15,12 +16,18 @@ Rate: TypeAlias = Scalar | optax.Schedule
 def choose_rate(name: str, rate: Rate | None, horizon: Scalar | None, exponent: float) -> Rate:
     """`rate`, checked, or else the theorem's `horizon ** exponent`."""
     if horizon is not None:
-        check_range("horizon", horizon, 1, remedy="It is the number of rounds.")
+        check_horizon(horizon)
     if rate is not None:
         return check_rate(name, rate)
     if horizon is None:
         raise TypeError(f"Give {name}, or give horizon=T to use T**{exponent:.3g}.")
     return horizon**exponent
+
+
+def check_horizon(horizon: Scalar) -> Scalar:
+    """`horizon` as a float, which is data to `compiled`, or raise unless it is at least 1."""
+    check_range("horizon", horizon, 1, remedy="It is the number of rounds.")
+    return 1.0 * horizon
 
 
 def check_rate(name: str, rate: Rate, high: float = 1) -> Rate:
@@ -42,3 +49,12 @@ def rate_at(rate: Rate, count: jax.Array, high: float = 1) -> jax.Array:
     # A schedule that ends at a limit can pass it by rounding.
     inside = jnp.where(value < 0, 0, jnp.where(value > high, high, value))
     return jnp.where(jnp.abs(value - inside) <= 1e-6, inside, jnp.nan)
+
+
+def decay(scale: float, offset: float, power: float) -> Rate:
+    """The schedule `min(1, scale / (t + offset)**power)`. As a pytree, it is compiled only once."""
+    return Partial(_decay, scale, offset, power)
+
+
+def _decay(scale: float, offset: float, power: float, count: jax.Array) -> jax.Array:
+    return jnp.minimum(1, scale / (count + 1.0 + offset) ** power)

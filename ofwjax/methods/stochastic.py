@@ -5,12 +5,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
-from jax.tree_util import Partial
 
-from ofwjax._checks import check_range
 from ofwjax._tree import PyTree, Scalar, pytree_class, real_like, widen
 from ofwjax.linalg.products import inner
 from ofwjax.linalg.reductions import max_magnitude
+from ofwjax.linalg.trees import difference
 from ofwjax.methods.directions import Average
 from ofwjax.methods.kernel import (
     FrankWolfeState,
@@ -20,18 +19,9 @@ from ofwjax.methods.kernel import (
     init_state,
     transformation,
 )
-from ofwjax.methods.rates import Rate, check_rate, rate_at
+from ofwjax.methods.rates import Rate, check_horizon, check_rate, decay, rate_at
 from ofwjax.methods.value_fn import gradient_fn
 from ofwjax.sets import Set, as_set
-
-
-def decay(scale: float, offset: float, power: float) -> Rate:
-    """The schedule `min(1, scale / (t + offset)**power)`. As a pytree, it is compiled only once."""
-    return Partial(_decay, scale, offset, power)
-
-
-def _decay(scale: float, offset: float, power: float, count: jax.Array) -> jax.Array:
-    return jnp.minimum(1, scale / (count + 1.0 + offset) ** power)
 
 
 def _mokhtari_average() -> Average:
@@ -161,7 +151,7 @@ class ContinuousGreedy:
             direction_state=GreedyState(average, anchor), remainder=state.remainder
         )
         if state.gap is not None:
-            travelled = inner(direction, jax.tree.map(jnp.subtract, widen(params), anchor))
+            travelled = inner(direction, difference(widen(params), anchor))
             state = state._replace(gap=state.gap + travelled.astype(state.gap.dtype))
         step_size = jnp.clip(self.horizon - state.count, 0, 1) / self.horizon
         return advance(way, jnp.where(self.horizon >= 1, step_size, jnp.nan), params, state)
@@ -186,5 +176,6 @@ def continuous_greedy(domain: Any, horizon: Scalar) -> optax.GradientTransformat
     >>> run(opt, coverage_loss, jnp.zeros(2), jnp.arange(64)).params.round(4)
     Array([1., 0.], dtype=float32)
     """
-    check_range("horizon", horizon, 1, remedy="It is the number of rounds.")
-    return transformation(ContinuousGreedy(as_set(domain), _mokhtari_average(), 1.0 * horizon))
+    return transformation(
+        ContinuousGreedy(as_set(domain), _mokhtari_average(), check_horizon(horizon))
+    )

@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import optax
 
 from ofwjax._tree import PyTree, cast_like, widen
+from ofwjax.linalg.trees import conjugate
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,7 +49,7 @@ def gradient_fn(value_fn: Any, params: PyTree, remedy: str = "") -> Callable[[Py
             "optax.MultiSteps and earlier links of a chain change the gradient but not value_fn, "
             f"which this method needs to match it. Put the change in the loss, or use {remedy}."
         )
-    return lambda x: widen(jax.tree.map(jnp.conj, jax.grad(value_fn)(cast_like(x, params))))
+    return lambda x: widen(conjugate(jax.grad(value_fn)(cast_like(x, params))))
 
 
 def _is_masked(node: Any) -> bool:

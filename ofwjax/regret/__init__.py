@@ -1,7 +1,8 @@
 """Regret with a certificate, the measures of change that bound it, and the bound itself."""
 
 from ofwjax.regret.bounds import constant_step_bound
-from ofwjax.regret.curves import Regret, dynamic, static
+from ofwjax.regret.curves import dynamic, static
+from ofwjax.regret.intervals import Regret
 from ofwjax.regret.variation import (
     gradient_variation,
     loss_variation,

@@ -10,10 +10,10 @@ from jax import lax
 from ofwjax._checks import check_floating
 from ofwjax._compile import compiled
 from ofwjax._scan import slice_at
-from ofwjax._tree import PyTree, is_traced, pytree_class, size, widen
+from ofwjax._tree import PyTree, as_array, is_traced, pytree_class, size, widen
 from ofwjax.estimators import LossFn
-from ofwjax.runners.rounds import Generated, round_keys
-from ofwjax.runners.run import as_array, count_rounds
+from ofwjax.linalg.trees import add, conjugate, difference
+from ofwjax.runners.rounds import Generated, count_rounds, round_keys
 from ofwjax.sets import Set, as_set
 
 _CHUNK_ENTRIES = 2**18  # what a chunk of rounds may hold, so that it stays in the cache
@@ -74,7 +74,7 @@ class Losses(Batches):
     def linearise(self, x: PyTree, batch: PyTree) -> Linearisation:
         """One round's loss at x."""
         value, gradient = jax.value_and_grad(self.value)(x, batch)
-        return Linearisation(value, jax.tree.map(jnp.conj, gradient), jnp.abs(value))
+        return Linearisation(value, conjugate(gradient), jnp.abs(value))
 
     def linearise_total(self, x: PyTree) -> Linearisation:
         """The sum of all the losses at x, a chunk of rounds at a time."""
@@ -86,21 +86,23 @@ class Losses(Batches):
         def add_chunk(chunk: jax.Array, total: Linearisation) -> Linearisation:
             first = chunk * self._chunk_length(x)
             (value, magnitude), gradient = jax.value_and_grad(chunk_loss, has_aux=True)(x, first)
-            term = Linearisation(value, jax.tree.map(jnp.conj, gradient), magnitude)
-            return jax.tree.map(jnp.add, total, term)
+            term = Linearisation(value, conjugate(gradient), magnitude)
+            return add(total, term)
 
-        def add(carry: tuple[PyTree, PyTree], first: jax.Array) -> tuple[Any, None]:
+        def add_group(carry: tuple[PyTree, PyTree], first: jax.Array) -> tuple[Any, None]:
             term = lax.fori_loop(first, jnp.minimum(first + group, chunks), add_chunk, nothing)
             # Kahan's summation: regret is a small difference of long sums.
             before, excess = carry
-            term = jax.tree.map(jnp.subtract, term, excess)
-            after = jax.tree.map(jnp.add, before, term)
-            return (after, jax.tree.map(lambda a, b, t: (a - b) - t, after, before, term)), None
+            term = difference(term, excess)
+            after = add(before, term)
+            return (after, difference(difference(after, before), term)), None
 
         zero = jnp.zeros((), real_dtype(x))
         nothing = Linearisation(zero, jax.tree.map(jnp.zeros_like, x), zero)
         chunks, group = len(self._chunk_starts(x)), _GROUP if self._chunk_length(x) == 1 else 1
-        return lax.scan(add, (nothing, nothing), jnp.arange(0, chunks, group, jnp.int32))[0][0]
+        return lax.scan(add_group, (nothing, nothing), jnp.arange(0, chunks, group, jnp.int32))[0][
+            0
+        ]
 
     def values(self, x: PyTree) -> jax.Array:
         """Every round's loss at x."""

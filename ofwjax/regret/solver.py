@@ -18,11 +18,13 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from ofwjax._scan import only_if
 from ofwjax._tree import PyTree, ravel, real_like
 from ofwjax.linalg import noise
 from ofwjax.linalg.products import inner
-from ofwjax.regret.arithmetic import absolute_inner, difference, select, toward, tree_norm
+from ofwjax.linalg.trees import along, difference, select, toward, tree_norm
 from ofwjax.regret.losses import Linearisation
+from ofwjax.regret.rounding import absolute_inner
 from ofwjax.regret.support import least
 from ofwjax.regret.walkers import Walker
 from ofwjax.sets import Set
@@ -106,12 +108,7 @@ class Solver:
             search = self._descend(search)
             # Descent can come to rest on the gentle side of a kink; the last epoch saw both.
             search = search._replace(steepness=jnp.maximum(search.steepness, steepness))
-            # A loop of at most one turn: under vmap, a cond would always take both branches.
-            search, _ = lax.while_loop(
-                lambda loop: loop[1] & self._unfinished(loop[0]),
-                lambda loop: (self._average(loop[0], epoch), False),
-                (search, True),
-            )
+            search = only_if(self._unfinished(search), lambda s: self._average(s, epoch), search)
             return search, epoch + epoch // 2, search.steepness
 
         def going(loop: tuple) -> jax.Array:
@@ -226,9 +223,7 @@ class Solver:
             trial = walker.step(self.domain, search.here.gradient, search.length)
             # The vertex that is missing lies along the part of the step that could not be taken.
             move = difference(trial.point(self.home), walker.point(self.home))
-            blocked = jax.tree.map(
-                lambda g, m: real_like(search.length, g) * g + m, search.here.gradient, move
-            )
+            blocked = along(move, search.here.gradient, search.length)
             there = self.linearise(trial.point(self.home))
             steepness = tree_norm(there.gradient) + 0 * there.value
             finite = jnp.isfinite(steepness)

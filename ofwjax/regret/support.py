@@ -13,9 +13,9 @@ from ofwjax.linalg.products import inner, matmul
 from ofwjax.linalg.reductions import safe_scale
 from ofwjax.linalg.tridiagonal import largest_eigenvalue
 from ofwjax.lmo.arguments import as_matrix, as_square, nan_unless_finite, rescale, spread
-from ofwjax.methods import factors
-from ofwjax.regret.arithmetic import absolute_inner
-from ofwjax.sets.matrices import eigenvalues
+from ofwjax.regret.rounding import absolute_inner
+from ofwjax.sets import factors
+from ofwjax.sets.spectra import eigenvalues
 
 
 def least(domain: sets.Set, direction: PyTree) -> tuple[jax.Array, jax.Array]:

@@ -12,15 +12,15 @@ from jax import lax
 from ofwjax._checks import check_count
 from ofwjax._compile import compiled
 from ofwjax._scan import scan
-from ofwjax._tree import PyTree, is_traced, widen
+from ofwjax._tree import PyTree, as_array, is_traced, widen
 from ofwjax.estimators import Estimator, LossFn
 from ofwjax.linalg.products import inner
-from ofwjax.regret.arithmetic import absolute_inner, difference, rounding_error, toward, tree_norm
+from ofwjax.linalg.trees import difference, toward, tree_norm
 from ofwjax.regret.losses import Batches, Linearisation, Losses, prepare, real_dtype
+from ofwjax.regret.rounding import absolute_inner, rounding_error
 from ofwjax.regret.solver import random_vertex, survey
 from ofwjax.regret.support import least
-from ofwjax.runners.rounds import Carry, Game
-from ofwjax.runners.run import as_array, make_game
+from ofwjax.runners.rounds import Carry, Game, make_game
 from ofwjax.sets import Set
 
 

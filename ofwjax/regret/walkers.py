@@ -11,13 +11,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ofwjax._tree import PyTree, ravel, real_like, size
+from ofwjax._tree import PyTree, ravel, size
 from ofwjax.linalg.products import matmul
 from ofwjax.linalg.reductions import argmin
-from ofwjax.methods import factors
+from ofwjax.linalg.trees import difference, times
 from ofwjax.methods.projections import has_projection, init_threshold, project
-from ofwjax.regret.arithmetic import difference
-from ofwjax.sets import Set
+from ofwjax.sets import Set, factors
 
 _MAX_ATOMS = 64
 _MAX_HULL_ENTRIES = 2**24
@@ -126,7 +125,7 @@ class Walker(NamedTuple):
 
     def step(self, domain: Set, gradient: PyTree, length: jax.Array) -> "Walker":
         """A projected gradient step, or the best that the known vertices allow."""
-        slope = jax.tree.map(lambda g: real_like(length, g) * g, gradient)
+        slope = times(length, gradient)
         return Walker([part.step(*pair) for part, pair in self._with(domain, slope)])
 
     def go_home(self, domain: Set, home: PyTree) -> "Walker":

@@ -12,13 +12,10 @@ import numpy as np
 from ofwjax._compile import compiled, in_this_context
 from ofwjax._tree import PyTree, is_key
 from ofwjax.runners.host import aligned_empty
-from ofwjax.runners.run import count_rounds
+from ofwjax.runners.rounds import count_rounds
 
 # `kernel(carry, chunk, stop) -> (carry, outputs)` plays a padded chunk's first `stop` rounds.
 Kernel: TypeAlias = Callable[[PyTree, PyTree, Any], tuple[PyTree, PyTree]]
-
-_CHUNK_BYTES = 2**23
-_CHUNK_ROUNDS = 4096
 
 
 class Played(NamedTuple):
@@ -70,9 +67,9 @@ def ahead(items: Iterable[Any]) -> Iterator[Any]:
         loader.shutdown(wait=False)  # a live source may be silent for long
 
 
-def rounds_per_chunk(batch_bytes: int) -> int:
-    """A few megabytes' worth."""
-    return int(np.clip(_CHUNK_BYTES // max(batch_bytes, 1), 1, _CHUNK_ROUNDS))
+def rounds_per_chunk(batch_bytes: int, budget: int = 2**23, most: int = 4096) -> int:
+    """As many as fit in `budget` bytes, from 1 to `most`."""
+    return int(np.clip(budget // max(batch_bytes, 1), 1, most))
 
 
 def grouped(batches: Iterable[PyTree], size: int | Callable[[int], int]) -> Iterator[PyTree]:

@@ -11,11 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from ofwjax._checks import check_floating
-from ofwjax._tree import PyTree, is_traced, pytree_class, static
+from ofwjax._tree import PyTree, as_array, is_traced, pytree_class, static
 from ofwjax.estimators import Estimator, LossFn
 from ofwjax.metrics import Metrics
-from ofwjax.runners.rounds import Generated
-from ofwjax.runners.run import Result, as_array, make_game, play_horizon
+from ofwjax.runners.horizon import Result, play_horizon
+from ofwjax.runners.rounds import Generated, make_game
 
 _RESERVED = ("seed", "params", "stream")
 

@@ -11,7 +11,7 @@ import numpy as np
 from ofwjax._tree import PyTree
 from ofwjax.runners.checkpoint import TRIAL_ROUNDS, Snapshot, Store, checksum
 from ofwjax.runners.chunks import Kernel, copy, scan_chunks
-from ofwjax.runners.run import count_rounds
+from ofwjax.runners.rounds import count_rounds
 
 
 class Progress(NamedTuple):

@@ -18,8 +18,8 @@ from ofwjax._tree import size
 from ofwjax._xla import on_cpu
 from ofwjax._xla.jaxprs import walk
 from ofwjax.runners.grid import Family
+from ofwjax.runners.horizon import Result
 from ofwjax.runners.host import to_device, to_host
-from ofwjax.runners.run import Result
 
 _CACHED_ENTRIES = 2000  # lanes x params that keep a round within a core's first-level cache
 _CHUNK_WORK = 2e8  # entries x rounds in one call: a fraction of a second, so that progress shows

@@ -14,6 +14,7 @@ from ofwjax._tree import PyTree, is_key, pytree_class, static
 from ofwjax.estimators import Estimator, LossFn
 from ofwjax.linalg.products import inner
 from ofwjax.linalg.reductions import max_magnitude
+from ofwjax.linalg.trees import conjugate, difference
 from ofwjax.methods.scaled import Scaled
 from ofwjax.methods.value_fn import ValueFn
 from ofwjax.metrics import Metrics, Round
@@ -76,7 +77,7 @@ class Game:
             estimate = functools.partial(self._estimate, batch, key)
             loss, gradient = self.loss_fn(params, batch), estimate(params)
             value, value_fn = jnp.zeros_like(loss), _surrogate(estimate, params, gradient, loss)
-        gradient = jax.tree.map(jnp.conj, gradient)  # optax's convention for complex params
+        gradient = conjugate(gradient)  # optax's convention for complex params
 
         updates, new_state = optax.with_extra_args_support(self.opt).update(
             gradient,
@@ -120,10 +121,52 @@ def _surrogate(
 
     def value_fn(point: PyTree) -> jax.Array:
         there = estimate(point)
-        conjugate = functools.partial(jax.tree.map, jnp.conj)
-        offset = jax.tree.map(jnp.subtract, point, params)
+        offset = difference(point, params)
         change = (inner(conjugate(gradient), offset) + inner(conjugate(there), offset)) / 2
         linear = inner(conjugate(lax.stop_gradient(there)), offset)
         return (lax.stop_gradient(change - linear) + linear).astype(like.dtype)
 
     return value_fn
+
+
+def count_rounds(stream: PyTree) -> int:
+    """The length of the stream's leading axis, on which its leaves must agree."""
+    if isinstance(stream, Generated):
+        return stream.rounds
+    shapes = {
+        f"stream{jax.tree_util.keystr(path)}": jnp.shape(leaf)
+        for path, leaf in jax.tree.leaves_with_path(stream)
+    }
+    lengths = {shape[:1] for shape in shapes.values()}
+    if len(lengths) != 1 or lengths == {()}:
+        shown = dict(list(shapes.items())[:10])
+        raise ValueError(
+            f"The stream's arrays need one leading axis of rounds, of equal length; got {shown}. "
+            "For a loss that takes no data, pass jnp.arange(T)."
+        )
+    return lengths.pop()[0]
+
+
+def make_game(
+    opt: optax.GradientTransformation,
+    loss_fn: LossFn,
+    stream: PyTree,
+    key: jax.Array | None,
+    estimator: Estimator | None,
+    metrics: Metrics | None,
+) -> Game:
+    """Check the arguments that every runner shares."""
+    if not (hasattr(opt, "init") and hasattr(opt, "update")):
+        raise TypeError(f"opt must be an optax optimiser, such as ofwjax.ofw(...); got {opt!r}.")
+    make_batch = stream.make_batch if isinstance(stream, Generated) else None
+    if key is None and (estimator is not None or make_batch is not None):
+        raise ValueError(
+            "An estimator or a generated stream needs a key: pass key=jax.random.key(0)."
+        )
+    if metrics is not None and not (
+        hasattr(metrics, "values") and all(map(callable, metrics.values()))
+    ):
+        raise TypeError(
+            f'metrics must map names to functions, like {{"gap": metrics.gap}}; got {metrics!r}.'
+        )
+    return Game(opt, loss_fn, estimator, dict(metrics or {}), key, make_batch)

@@ -11,22 +11,14 @@ import optax
 from jax.tree_util import Partial
 
 from ofwjax._checks import check_count, check_floating
-from ofwjax._tree import PyTree
+from ofwjax._tree import PyTree, as_array
 from ofwjax.estimators import Estimator, LossFn
 from ofwjax.metrics import Metrics, track_gap
 from ofwjax.runners.checkpoint import Checkpoint, Store
 from ofwjax.runners.chunks import copy, grouped, rounds_per_chunk, scan_chunks
+from ofwjax.runners.horizon import Result, play_horizon, report, rounds_played
 from ofwjax.runners.journal import Journal, Progress, joined
-from ofwjax.runners.rounds import Game
-from ofwjax.runners.run import (
-    Result,
-    as_array,
-    count_rounds,
-    make_game,
-    play_horizon,
-    report,
-    rounds_played,
-)
+from ofwjax.runners.rounds import Game, count_rounds, make_game
 
 Source: TypeAlias = Iterable[PyTree] | Callable[[int], Iterable[PyTree]]
 

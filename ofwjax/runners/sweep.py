@@ -19,6 +19,7 @@ from ofwjax.estimators import Estimator, LossFn
 from ofwjax.metrics import Metrics
 from ofwjax.runners.checkpoint import TRIAL_ROUNDS, Checkpoint, Store, checksum
 from ofwjax.runners.grid import Family, make_grid
+from ofwjax.runners.horizon import Result, report
 from ofwjax.runners.host import aligned_empty, from_host, to_host
 from ofwjax.runners.layout import (
     Layout,
@@ -28,7 +29,6 @@ from ofwjax.runners.layout import (
     thread_count,
     trace_point,
 )
-from ofwjax.runners.run import Result, report
 from ofwjax.runners.sweep_result import SweepResult
 
 

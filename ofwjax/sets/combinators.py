@@ -18,7 +18,8 @@ from ofwjax.sets.base import OracleInfo, Set, dense, epsilon
 from ofwjax.sets.custom import Custom
 
 
-def _is_set(node: Any) -> bool:
+def is_set(node: Any) -> bool:
+    """Whether a node of a pytree is a set, ours or the user's."""
     return hasattr(node, "lmo")
 
 
@@ -26,7 +27,7 @@ def as_set(domain: Any) -> Set:
     """A `Set` from a set, from any object with an `lmo` method, or from a pytree of those."""
     if isinstance(domain, Set):
         return domain
-    if _is_set(domain) and not isinstance(domain, type):
+    if is_set(domain) and not isinstance(domain, type):
         return Custom(
             domain.lmo, getattr(domain, "violation", None), getattr(domain, "diameter", None)
         )
@@ -43,7 +44,7 @@ class Factored(Set):
     def each(self, function: Callable[..., Any], x: PyTree, *others: PyTree) -> PyTree:
         """`function(factor, its part of x, ...)` in place of each factor."""
         factors, structure = jax.tree.flatten(
-            self.factors_for(x), is_leaf=lambda node: node is None or _is_set(node)
+            self.factors_for(x), is_leaf=lambda node: node is None or is_set(node)
         )
         try:
             parts = [structure.flatten_up_to(tree) for tree in (x, *others)]  # type: ignore[attr-defined]
@@ -119,19 +120,19 @@ class Product(Factored):
     factors: PyTree
 
     def __post_init__(self) -> None:
-        leaves = jax.tree.leaves(self.factors, is_leaf=_is_set)
-        if not leaves or not all(_is_set(leaf) and not isinstance(leaf, type) for leaf in leaves):
+        leaves = jax.tree.leaves(self.factors, is_leaf=is_set)
+        if not leaves or not all(is_set(leaf) and not isinstance(leaf, type) for leaf in leaves):
             raise TypeError(
                 "domain must be a set, such as sets.L1Ball(1.0), or a pytree of sets; got "
                 f"{self.factors!r}. Wrap an oracle of your own in sets.Custom."
             )
-        object.__setattr__(self, "factors", jax.tree.map(as_set, self.factors, is_leaf=_is_set))
+        object.__setattr__(self, "factors", jax.tree.map(as_set, self.factors, is_leaf=is_set))
 
     def factors_for(self, x: PyTree) -> PyTree:
         return self.factors
 
     def may_be_distant(self) -> bool:
-        return any(f.may_be_distant() for f in jax.tree.leaves(self.factors, is_leaf=_is_set))
+        return any(f.may_be_distant() for f in jax.tree.leaves(self.factors, is_leaf=is_set))
 
 
 @pytree_class

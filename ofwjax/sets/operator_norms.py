@@ -15,7 +15,7 @@ from ofwjax.linalg.reductions import max_magnitude, norm
 from ofwjax.lmo.arguments import as_matrix, as_square, check_k
 from ofwjax.lmo.matrices import hermitian_part
 from ofwjax.sets.base import Ball, OracleInfo, ScaledSet
-from ofwjax.sets.matrices import (
+from ofwjax.sets.spectra import (
     asymmetry,
     eigenvalues,
     scaled_identity,

@@ -16,7 +16,7 @@ from ofwjax.lmo.arguments import check_finite, nan_unless_finite
 from ofwjax.lmo.shapes import ellipsoid_factors, linear_map, point_rows, stretched_ball
 from ofwjax.lmo.vectors import power
 from ofwjax.sets.base import Ball, ClosedFormSet, epsilon, slack
-from ofwjax.sets.matrices import singular_values
+from ofwjax.sets.spectra import singular_values
 
 
 @pytree_class
@@ -121,6 +121,5 @@ def _distance_from_origin(rows: jax.Array, max_steps: int = 10_000) -> jax.Array
 
     nearest = jnp.argmin(squares)
     weights = jax.nn.one_hot(nearest, len(rows), dtype=rows.dtype)
-    return lax.while_loop(unsettled, step, (weights, rows[nearest], jnp.zeros((), rows.dtype), 0))[
-        2
-    ]
+    start = weights, rows[nearest], jnp.zeros((), rows.dtype), 0
+    return lax.while_loop(unsettled, step, start)[2]

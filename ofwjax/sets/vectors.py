@@ -9,6 +9,7 @@ from ofwjax import lmo
 from ofwjax._checks import check_range, check_real
 from ofwjax._tree import PyTree, Scalar, pytree_class, ravel, size, static, widen
 from ofwjax.linalg.reductions import max_magnitude, norm
+from ofwjax.linalg.trees import tree_norm
 from ofwjax.lmo.arguments import check_exponent, spread
 from ofwjax.lmo.vectors import capacity, check_bounds, power, shares
 from ofwjax.sets.base import Ball, ClosedFormSet, ScaledSet, epsilon, full_like, slack
@@ -37,7 +38,7 @@ class L2Ball(Ball):
         return lmo.l2_ball(direction, self.radius)
 
     def norm(self, x: PyTree) -> jax.Array:
-        return norm(ravel(x)[0])
+        return tree_norm(x)
 
 
 @pytree_class

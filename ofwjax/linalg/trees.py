@@ -1,0 +1,47 @@
+"""Pytrees as vectors. A scalar takes each leaf's real dtype, so that it promotes none."""
+
+import jax
+import jax.numpy as jnp
+
+from ofwjax._tree import PyTree, Scalar, ravel, real_like
+from ofwjax.linalg.reductions import norm
+
+
+def add(a: PyTree, b: PyTree) -> PyTree:
+    """`a + b`."""
+    return jax.tree.map(jnp.add, a, b)
+
+
+def difference(a: PyTree, b: PyTree) -> PyTree:
+    """`a - b`."""
+    return jax.tree.map(jnp.subtract, a, b)
+
+
+def times(scalar: Scalar, tree: PyTree) -> PyTree:
+    """`scalar * tree`."""
+    return jax.tree.map(lambda leaf: real_like(scalar, leaf) * leaf, tree)
+
+
+def along(point: PyTree, way: PyTree, step_size: Scalar) -> PyTree:
+    """`point + step_size * way`."""
+    return add(point, times(step_size, way))
+
+
+def toward(a: PyTree, b: PyTree, share: Scalar) -> PyTree:
+    """`a + share (b - a)`."""
+    return along(a, difference(b, a), share)
+
+
+def conjugate(tree: PyTree) -> PyTree:
+    """The complex conjugate, which turns JAX's gradient into optax's."""
+    return jax.tree.map(jnp.conj, tree)
+
+
+def tree_norm(tree: PyTree) -> jax.Array:
+    """The Euclidean norm, at any scale."""
+    return norm(ravel(tree)[0])
+
+
+def select(condition: jax.Array, yes: PyTree, no: PyTree) -> PyTree:
+    """`where`, which does not copy the leaves that the trees share."""
+    return jax.tree.map(lambda a, b: a if a is b else jnp.where(condition, a, b), yes, no)

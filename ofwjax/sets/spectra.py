@@ -1,0 +1,50 @@
+"""What the matrix sets measure of a point, and how closely."""
+
+import math
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+
+from ofwjax._scan import only_if
+from ofwjax._tree import PyTree
+from ofwjax.linalg.reductions import max_magnitude, safe_scale
+from ofwjax.lmo.arguments import as_matrix, as_square, from_matrix, nan_unless_finite, rescale
+from ofwjax.sets.base import epsilon, slack
+
+
+def singular_values(matrix: jax.Array) -> jax.Array:
+    """Largest first, at any scale; NaN for a matrix that is not finite."""
+    scaled, peak = rescale(matrix)
+    return nan_unless_finite(peak, safe_scale(peak)) * jnp.linalg.svdvals(scaled)
+
+
+def eigenvalues(matrix: jax.Array) -> jax.Array:
+    """Those of the symmetric part, at any scale; NaN for a matrix that is not finite."""
+    scaled, peak = rescale(matrix)
+    return nan_unless_finite(peak, safe_scale(peak)) * jnp.linalg.eigvalsh(scaled)
+
+
+def asymmetry(matrix: jax.Array) -> jax.Array:
+    """The largest difference between the matrix and its conjugate transpose."""
+    return max_magnitude(matrix - matrix.T.conj())
+
+
+def scaled_identity(like: PyTree, trace: jax.Array) -> PyTree:
+    """The multiple of the identity with this trace, shaped like `like`."""
+    size = len(as_square(like))
+    return from_matrix(jnp.eye(size, dtype=trace.dtype) * (trace / size), like)
+
+
+def spectral_slack(x: PyTree) -> float:
+    """`slack` for a sum over the spectrum, to which rounding adds a matrix of full rank."""
+    return slack(x) + epsilon(x) * math.sqrt(min(as_matrix(x).shape))
+
+
+def within(
+    limit: jax.Array, bound: jax.Array, measure: Callable[[jax.Array], jax.Array], matrix: jax.Array
+) -> jax.Array:
+    """Whether `measure(matrix) <= limit`, factorising only if its cheap upper `bound` fails."""
+    # Reading the loop's value keeps XLA from moving the factorisation out of the loop.
+    exact = lambda bound: measure(jnp.where(bound > limit, matrix, 0))  # noqa: E731
+    return only_if(jnp.isfinite(bound) & (bound > limit), exact, bound) <= limit
