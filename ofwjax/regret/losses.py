@@ -100,9 +100,8 @@ class Losses(Batches):
         zero = jnp.zeros((), real_dtype(x))
         nothing = Linearisation(zero, jax.tree.map(jnp.zeros_like, x), zero)
         chunks, group = len(self._chunk_starts(x)), _GROUP if self._chunk_length(x) == 1 else 1
-        return lax.scan(add_group, (nothing, nothing), jnp.arange(0, chunks, group, jnp.int32))[0][
-            0
-        ]
+        firsts = jnp.arange(0, chunks, group, jnp.int32)
+        return lax.scan(add_group, (nothing, nothing), firsts)[0][0]
 
     def values(self, x: PyTree) -> jax.Array:
         """Every round's loss at x."""
