@@ -34,7 +34,9 @@ def cases(options):
         targets, stream, start, domain, _ = problem(shape, rounds, "float32")
         ours = partial(total_loss, ofw_line_search(domain, SMOOTHNESS), start, stream)
         rivals = {"NumPy": partial(numpy_short_step, targets, domain.radius)}
-        yield Case(f"ofw_line_search, {describe(shape)}", rounds, ours, rivals)
+        yield Case(
+            f"ofw_line_search, {describe(shape)}", rounds, ours, rivals, input_bytes=start.nbytes
+        )
         peerless = {
             "ofw_line_search with backtracking": ofw_line_search(domain),
             "ofw_auto": ofw_auto(domain),

@@ -11,6 +11,7 @@ import psutil
 from threadpoolctl import threadpool_limits
 
 UNTUNED = ("copt", "JAX by hand")
+LARGE = 100_000  # the bytes in a unit from which its share of the bandwidth is shown
 
 
 @dataclass
@@ -27,7 +28,7 @@ class Case:
     target: float = 2.0  # over the tuned peers; over `UNTUNED` ones it is at most 2
     dtype: str = "float32"
     tolerance: float = 0.01
-    least_bytes: int = 0  # the memory traffic for one unit that no implementation can avoid
+    input_bytes: int = 0  # of one unit's data, which any implementation must read from memory
     repeats: int = 5
 
 
@@ -38,13 +39,17 @@ def seconds(job):
 
 
 def peak_megabytes(job):
-    """How far the process's memory rises while `job` runs."""
-    process, done = psutil.Process(), threading.Event()
-    readings = [process.memory_info().rss]
+    """How far the process's memory, and an accelerator's, rises while `job` runs."""
+    process, device, done = psutil.Process(), jax.devices()[0], threading.Event()
+
+    def in_use():
+        return process.memory_info().rss + (device.memory_stats() or {}).get("bytes_in_use", 0)
+
+    readings = [in_use()]
 
     def watch():
         while not done.wait(0.002):
-            readings.append(process.memory_info().rss)
+            readings.append(in_use())
 
     watcher = threading.Thread(target=watch)
     watcher.start()
@@ -80,6 +85,7 @@ def measure(case, bandwidth, quick=False):
                 with threadpool_limits(threads):
                     peers[name] = min(peers[name], seconds(peer))
         time.sleep(0.15)  # BLAS threads spin for a while after their last job
+    share = case.input_bytes * case.units / ours / bandwidth
     shared = {
         "case": case.name,
         "dtype": case.dtype,
@@ -87,9 +93,7 @@ def measure(case, bandwidth, quick=False):
         "quality": quality,
         "compile_s": max(first - ours, 0),
         "peak_mb": megabytes,
-        "bandwidth": case.least_bytes * case.units / ours / bandwidth
-        if case.least_bytes
-        else np.nan,
+        "bandwidth": share if case.input_bytes >= LARGE else np.nan,
     }
     rows = []
     for name, (elapsed, theirs) in peers.items():

@@ -15,7 +15,7 @@ from ofwjax import sets
 
 # shape, rounds, target ratio
 HORIZONS = [
-    ((12,), 40_000, 50),
+    ((10,), 100_000, 50),
     ((110,), 20_000, 6),
     ((950,), 10_000, 2.5),
     ((30_000,), 2000, 2),
@@ -64,11 +64,8 @@ def horizon(shape, rounds, target, dtype):
     ours = partial(total_loss, ofwjax.ofw(domain, horizon=rounds), start, stream)
     if np.sum(targets**2, dtype=float) < 1.2 * loop(targets, *arguments):
         raise RuntimeError(f"On {describe(shape)}, standing still does nearly as well as learning.")
-    traffic = 3 * start.nbytes if start.size > 500_000 else 0  # read the target; read and write x
-    name = f"run, {describe(shape)}"
-    return Case(
-        name, rounds, ours, rivals, target if dtype == "float32" else 2, dtype, least_bytes=traffic
-    )
+    name, target = f"run, {describe(shape)}", target if dtype == "float32" else 2
+    return Case(name, rounds, ours, rivals, target, dtype, input_bytes=start.nbytes)
 
 
 def against_projection(shape, rounds, target):
@@ -80,10 +77,11 @@ def against_projection(shape, rounds, target):
     return Case(name, rounds, ours, {"projected descent": rival}, target, repeats=2)
 
 
-def own_loop(shape, rounds):
+def own_loop(shape, rounds, dtype="float32"):
     """One jitted step for each round, called from Python."""
-    targets, stream, start, domain, (name, loop) = problem(shape, rounds, "float32")
-    opt, batches = ofwjax.ofw(domain, horizon=rounds), list(stream)
+    targets, stream, start, domain, (name, loop) = problem(shape, rounds, dtype)
+    with jax.enable_x64(dtype == "float64"):
+        opt, batches = ofwjax.ofw(domain, horizon=rounds), list(stream)
     by_hand = peers.argmax_step if len(shape) == 1 else peers.svd_step
 
     def our_step(x, state, gradient):
@@ -108,7 +106,8 @@ def own_loop(shape, rounds):
     rivals = {name: partial(loop, targets, domain.radius, rounds**-0.5)}
     if start.size < 500_000 or len(shape) == 1:
         rivals["JAX by hand"] = partial(drive, their_step, lambda x: ())
-    return Case(f"update, {describe(shape)}", rounds, partial(drive, our_step, opt.init), rivals)
+    name, ours = f"update, {describe(shape)}", partial(drive, our_step, opt.init)
+    return Case(name, rounds, ours, rivals, dtype=dtype, input_bytes=start.nbytes)
 
 
 def video(folder):
@@ -133,6 +132,7 @@ def cases(options):
         yield horizon(shape, rounds, target, "float64")
     for shape, rounds in ((950,), 2000), ((1_050_000,), 100), ((48, 52), 400), ((960, 1040), 60):
         yield own_loop(shape, rounds)
+    yield own_loop((240, 320), 50, "float64")
     yield against_projection((950,), 2000, 2)
     yield against_projection((960, 1040), 20, 50)
     if options.data:

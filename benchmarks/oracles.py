@@ -239,4 +239,5 @@ def cases(options):
                 peers = {peer: partial(peer_total, f, directions) for peer, f in oracles.items()}
                 ours = partial(our_total, domain, stream)
                 target = 0 if family is host_oracles else 2
-                yield Case(f"lmo, {name}, {size}", calls, ours, peers, target, repeats=3)
+                name, nbytes = f"lmo, {name}, {size}", directions[0].nbytes
+                yield Case(name, calls, ours, peers, target, input_bytes=nbytes, repeats=3)

@@ -94,17 +94,18 @@ def numpy_static(losses, targets, radius):
     return max(curve[-1], suffered - least)
 
 
-def interval(measure, loop, shape, rounds):
+def interval(measure, loop, shape, rounds, dtype="float32"):
     """The figure of quality is the interval's upper end."""
-    targets, stream, start, domain, _ = problem(shape, rounds, "float32")
-    losses = ofwjax.run(ofwjax.ofw(domain, horizon=rounds), squared_error, start, stream).losses
+    targets, stream, start, domain, _ = problem(shape, rounds, dtype)
+    with jax.enable_x64(dtype == "float64"):
+        losses = ofwjax.run(ofwjax.ofw(domain, horizon=rounds), squared_error, start, stream).losses
 
     def ours():
         return np.asarray(measure(losses, squared_error, domain, start, stream).upper)[-1]
 
     rivals = {"NumPy": partial(loop, np.asarray(losses), targets, domain.radius)}
     name = f"regret.{measure.__name__}, {describe(shape)}"
-    return Case(name, rounds, ours, rivals, tolerance=TOLERANCE, repeats=3)
+    return Case(name, rounds, ours, rivals, 2, dtype, TOLERANCE, start.nbytes, repeats=3)
 
 
 def numpy_descent(targets, radius, step_size):
@@ -190,6 +191,7 @@ def cases(options):
     yield descent((950,), 1000)
     if options.quick:
         return
+    yield interval(regret.dynamic, numpy_dynamic, (110,), 2000, "float64")
     yield interval(regret.dynamic, numpy_dynamic, (100_000,), 100)
     yield interval(regret.dynamic, numpy_dynamic, (120, 160), 40)
     yield interval(regret.static, numpy_static, (110,), 20_000)

@@ -75,9 +75,9 @@ def huge_grid(points=10_000, rounds=10_000, size=100):
     return Case(name, points * rounds, lambda: sweep().total_loss.min(), repeats=1)
 
 
-def streamed(shape, rounds, chunk):
+def streamed(shape, rounds, chunk, dtype="float32"):
     """NumPy data in chunks or single rounds, beside `run` on all of it."""
-    targets, stream, start, domain, _ = horizons.problem(shape, rounds, "float32")
+    targets, stream, start, domain, _ = horizons.problem(shape, rounds, dtype)
     opt = ofwjax.ofw(domain, horizon=rounds)
 
     def ours():
@@ -88,7 +88,8 @@ def streamed(shape, rounds, chunk):
     name = f"run_stream, {f'chunks of {chunk:,}' if chunk else 'single rounds'}, "
     rivals = {"run": partial(horizons.total_loss, opt, start, targets)}
     rivals["run, its data on the device already"] = partial(horizons.total_loss, opt, start, stream)
-    return Case(name + horizons.describe(shape), rounds, ours, rivals, 0.8, repeats=3)
+    name += horizons.describe(shape)
+    return Case(name, rounds, ours, rivals, 0.8, dtype, input_bytes=start.nbytes, repeats=3)
 
 
 def cases(options):
@@ -98,7 +99,9 @@ def cases(options):
         return
     yield grid((950,), 1000, 250, 3)
     yield grid((110,), 4000, 250, 2, "float64")
+    yield grid((30_000,), 300, 24, 2)
     yield grid((48, 52), 100, 24, 2)
     yield huge_grid()
     yield streamed((110,), 500_000, 32_768)
+    yield streamed((110,), 500_000, 32_768, "float64")
     yield streamed((240, 320), 1000, 0)

@@ -22,10 +22,8 @@ SUBTRACTORS = {"MOG2": cv2.createBackgroundSubtractorMOG2, "KNN": cv2.createBack
 
 def opencv(name, frames, shadows=False, median=True):
     """Without shadow detection, which is faster, shadows count as motion."""
-    subtractor, masks = (
-        SUBTRACTORS[name](detectShadows=shadows),
-        np.empty(frames.shape[:3], np.uint8),
-    )
+    subtractor = SUBTRACTORS[name](detectShadows=shadows)
+    masks = np.empty(frames.shape[:3], np.uint8)
     for frame, mask in zip(frames, masks, strict=True):
         subtractor.apply(frame, mask)
         if shadows:
@@ -56,13 +54,12 @@ def speed(name, frames, truth, fraction=1.0):
         return error(background.extract(frames, fraction=fraction).masks, truth)
 
     if fraction < 1:
-        name, rivals = (
-            f"extract, {name}, learning from {fraction:.0%}",
-            {"every pixel": partial(ours, 1.0)},
-        )
+        name = f"extract, {name}, learning from {fraction:.0%}"
+        rivals = {"every pixel": partial(ours, 1.0)}
         return Case(name, len(frames), ours, rivals, target=1, repeats=3)
     rivals = {name: lambda name=name: error(opencv(name, frames), truth) for name in SUBTRACTORS}
-    return Case(f"extract, {name}", len(frames), ours, rivals, repeats=2)
+    name, nbytes = f"extract, {name}", frames[0].nbytes
+    return Case(name, len(frames), ours, rivals, input_bytes=nbytes, repeats=2)
 
 
 def generated(*shape):

@@ -52,6 +52,7 @@ def test_the_loss_and_the_oracle_read_a_long_vector_once():
 
 
 MATRIX = RNG.normal(size=(70, 90)).astype("float32")
+TABLE = jnp.asarray(MATRIX)
 ROW, COLUMN = np.ones((1, 5000), "float32"), np.ones((5000, 1), "float32")
 BODIES = {
     "products": lambda x: jnp.tanh(MATRIX @ x @ MATRIX / 90),
@@ -66,6 +67,7 @@ BODIES = {
     )[0],
     "a loop beside a sort": lambda x: lax.fori_loop(0, 3, lambda i, y: y + i * x, jnp.sort(x)),
     "a loop that ignores its start": lambda x: lax.scan(lambda _, y: (y, y), x[0], jnp.sort(x))[1],
+    "a table that it closes over": lambda x: x + TABLE[(x[0] > 0).astype(int)],
     "a branch": lambda x: lax.cond(x[0] > 0, lambda: -x, lambda: jnp.ones(90)),
 }
 

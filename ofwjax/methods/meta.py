@@ -12,7 +12,7 @@ from jax import lax
 from ofwjax._checks import check_count, check_range
 from ofwjax._tree import PyTree, Scalar, is_traced, pytree_class, ravel, real_like, static, widen
 from ofwjax.linalg import noise
-from ofwjax.linalg.products import inner
+from ofwjax.linalg.products import inner, matmul
 from ofwjax.linalg.reductions import max_magnitude
 from ofwjax.linalg.trees import add, difference, tree_norm
 from ofwjax.methods.directions import Average
@@ -71,7 +71,10 @@ class MetaFrankWolfe:
         )
 
         def way(first: jax.Array, vertices: jax.Array, x: jax.Array) -> jax.Array:
-            return first - x + (vertices - first).sum(0) / (self.learners + 3)
+            # As a product, unlike a sum over rows, this lets the round compile into one kernel.
+            rows = (vertices - first).reshape(self.learners, -1)
+            total = matmul(jnp.ones(self.learners, rows.dtype), rows).reshape(x.shape)
+            return first - x + total / (self.learners + 3)
 
         state = state._replace(
             direction_state=MetaState(learners, anchor),
