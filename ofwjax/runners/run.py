@@ -47,6 +47,7 @@ def run(
         FloatingPointError: A round made the params non-finite. Under a JAX transformation, read
             `first_bad_round` instead.
 
+    >>> import jax.numpy as jnp
     >>> from ofwjax import ofw, sets
     >>> targets = jnp.tile(jnp.array([0.25, 0.75]), (400, 1))
     >>> loss_fn = lambda x, target: jnp.sum((x - target) ** 2)
