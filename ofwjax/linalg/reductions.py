@@ -32,6 +32,11 @@ def _negated_key(x: jax.Array) -> jax.Array:
     return jnp.where(_bits(x) < 0, _magnitude_key(x), -_magnitude_key(x))
 
 
+def negated_positions(size: int) -> jax.Array:
+    """0, -1, -2 and so on. XLA makes these once, but would count 0, 1, 2 slowly in every round."""
+    return -lax.iota(jnp.int32, size)
+
+
 def _max(keys: jax.Array) -> jax.Array:
     return reduce_rows(keys)[0]
 
@@ -43,7 +48,7 @@ def _first_max(x: jax.Array, key: Callable[[jax.Array], jax.Array]) -> tuple[jax
         return keys.max(), lax.argmax(keys, 0, jnp.int32)
     if x.size < LONG:
         largest = _max(keys)
-        return largest, -_max(jnp.where(keys == largest, -lax.iota(jnp.int32, x.size), -x.size))
+        return largest, -_max(jnp.where(keys == largest, negated_positions(x.size), -x.size))
     # Read a long vector once, on every core, and then search only the block that won.
     peaks = reduce_blocks(keys)
     largest, block = _first_max(peaks, lambda keys: keys)

@@ -9,7 +9,7 @@ from jax import lax
 
 from ofwjax._tree import Scalar
 from ofwjax._xla import on_cpu
-from ofwjax.linalg.reductions import entry, max_magnitude
+from ofwjax.linalg.reductions import entry, max_magnitude, negated_positions
 
 _BLOCK = 64
 
@@ -66,7 +66,7 @@ def sorted_magnitudes(x: jax.Array) -> jax.Array:
 
 def _down_to(values: jax.Array, level: jax.Array, last: jax.Array) -> jax.Array:
     """The entries above `level`, and those at it up to index `last`."""
-    return (values > level) | ((values == level) & (lax.iota(jnp.int32, values.size) <= last))
+    return (values > level) | ((values == level) & (negated_positions(values.size) >= -last))
 
 
 def _raise_bar(

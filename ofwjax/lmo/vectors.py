@@ -5,7 +5,6 @@ import math
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from ofwjax._checks import check_real
 from ofwjax._tree import PyTree, Scalar, cast_like, is_traced, ravel, widen
@@ -14,6 +13,7 @@ from ofwjax.linalg.reductions import (
     argmin,
     entry,
     max_magnitude,
+    negated_positions,
     safe_scale,
     unit,
 )
@@ -33,7 +33,7 @@ def one_hot(like: jax.Array, index: jax.Array, value: jax.Array) -> jax.Array:
     """Zeros but for `value` at `index`; all NaN unless `like` is finite."""
     # A comparison fuses into the step that reads it, where a scatter would need its own array.
     elsewhere = nan_unless_finite(max_magnitude(like), jnp.zeros((), like.dtype))
-    return jnp.where(lax.iota(jnp.int32, like.size) == index, value + elsewhere, elsewhere)
+    return jnp.where(negated_positions(like.size) == -index, value + elsewhere, elsewhere)
 
 
 def sign(g: jax.Array) -> jax.Array:
