@@ -101,7 +101,7 @@ def lanczos(
         """The steps between two tests. On a CPU a test costs about one small step."""
         if not on_cpu():  # a loop of known length needs no round trip to the host
             return lax.fori_loop(0, _ACCELERATOR_STRIDE, step_if_possible, krylov)
-        stop = jnp.minimum(krylov.matrix.size + (4 if start.size < 500 else 1), max_steps)
+        stop = jnp.minimum(krylov.matrix.size + (4 if start.size < 500 else 2), max_steps)
         return lax.while_loop(lambda k: (k.matrix.size < stop) & ~exhausted(k), step, krylov)
 
     def extend_and_test(search: _Search) -> _Search:
