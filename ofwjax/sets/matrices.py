@@ -90,7 +90,12 @@ class NuclearBall(_RankOneSet, Ball):
         scale = safe_scale(max_magnitude(matrix))
         lengths = jnp.linalg.norm(matrix / scale, axis=int(matrix.shape[0] < matrix.shape[1]))
         limit = self._radius(x) * (1 + spectral_slack(x))
-        return within(limit, scale * lengths.sum(), self.norm, matrix)
+
+        def norm(matrix: jax.Array) -> jax.Array:
+            # It compiles faster than `self.norm`, and LAPACK reads a transpose without a copy.
+            return scale * jnp.linalg.svdvals(matrix.T / scale).sum()
+
+        return within(limit, scale * lengths.sum(), norm, matrix)
 
 
 @pytree_class
