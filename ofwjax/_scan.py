@@ -11,6 +11,7 @@ from ofwjax._tree import PyTree
 from ofwjax._xla import on_cpu
 
 _SMALL_SLICE = 16_384
+_CHEAP_COPY = 32
 
 
 def scan(
@@ -62,6 +63,19 @@ def unfused(function: Callable[[], PyTree], true: jax.Array) -> PyTree:
     once = jax.jit(function)
     shapes = once.eval_shape()
     return lax.cond(true, once, lambda: jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes))
+
+
+def after(scalar: jax.Array, tree: PyTree) -> PyTree:
+    """`tree`, which XLA must compute after `scalar`, as it cannot rule out one particular NaN.
+
+    XLA copies an array before changing it in place, unless all else that reads it has to be done.
+    """
+    never = lax.bitcast_convert_type(lax.stop_gradient(scalar).astype(jnp.float32), jnp.int32) == -7
+
+    def wait(leaf: jax.Array) -> jax.Array:
+        return leaf if 1 < leaf.size <= _CHEAP_COPY else jnp.where(never, jnp.nan, leaf)
+
+    return jax.tree.map(wait, tree) if on_cpu() else tree
 
 
 def slice_at(xs: PyTree, t: jax.Array) -> PyTree:

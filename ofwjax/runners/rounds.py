@@ -10,6 +10,7 @@ import optax
 from jax import lax
 
 from ofwjax._checks import check_count
+from ofwjax._scan import after
 from ofwjax._tree import PyTree, is_key, pytree_class, static
 from ofwjax.estimators import Estimator, LossFn
 from ofwjax.linalg.products import inner
@@ -88,9 +89,10 @@ class Game:
             value_fn=ValueFn(value_fn, gradient),
         )
         if isinstance(iterate, Scaled):
+            iterate = iterate._replace(scale=after(loss, iterate.scale))
             moved = iterate.step(self.opt, gradient, state, new_state)
         else:
-            moved = optax.apply_updates(params, updates)
+            moved = after(loss, optax.apply_updates(params, updates))
         # This library's own states know, which saves a pass over the params.
         sound = (
             new_state.sound if hasattr(new_state, "sound") else jnp.isfinite(max_magnitude(moved))
