@@ -48,7 +48,7 @@ def only_if(condition: jax.Array, function: Callable[[PyTree], PyTree], value: P
     A `cond` would copy the value that it passes through, and under `vmap` always call the function.
     """
     return lax.while_loop(
-        lambda loop: loop[0], lambda loop: (jnp.bool_(False), function(loop[1])), (condition, value)
+        lambda loop: loop[0], lambda loop: (False, function(loop[1])), (condition, value)
     )[1]
 
 

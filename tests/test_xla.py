@@ -58,6 +58,7 @@ BODIES = {
     "products": lambda x: jnp.tanh(MATRIX @ x @ MATRIX / 90),
     "thin products": lambda x: x * (ROW @ jnp.tile(x[:50], 100) + COLUMN[:, 0] @ COLUMN) / 5e3,
     "a wide column": lambda x: x + (COLUMN @ x[:1])[:90],
+    "the gradient of a long product": lambda x: x + jax.grad(bend)(jnp.tile(x, 60))[:90],
     "row sums": lambda x: x + ((MATRIX * x) ** 2).sum(1).mean() / 1e3,
     "column sums": lambda x: jnp.sin((MATRIX * x).sum(0)),
     "a whole sum": lambda x: x / optax.huber_loss(MATRIX, x + 0 * MATRIX).sum() * 1e3,
@@ -70,6 +71,10 @@ BODIES = {
     "a table that it closes over": lambda x: x + TABLE[(x[0] > 0).astype(int)],
     "a branch": lambda x: lax.cond(x[0] > 0, lambda: -x, lambda: jnp.ones(90)),
 }
+
+
+def bend(x):
+    return jnp.tanh(x @ jnp.cos(x) / 1000)
 
 
 def add(a, b):

@@ -23,6 +23,7 @@ from ofwjax._xla.jaxprs import (
     body,
     replay,
     retrace,
+    variables,
     walk,
     with_body,
 )
@@ -52,7 +53,7 @@ def mark_small_loops(closed: ClosedJaxpr, *inputs: Any) -> list[Any]:
 
     def apply(equation: Equation, *inputs: Any) -> list[Any]:
         name = equation.primitive.name
-        if name in LOOPS and all(_is_simple(inner) for inner, _ in walk([equation])):
+        if _repeats(equation) and all(_is_simple(inner) for inner, _ in walk([equation])):
             return _marked_call(lambda inputs: bind(equation, *inputs), list(inputs))
         if name in BODIES and any(looped for _, looped in walk(body(equation).jaxpr.eqns)):
             marked = retrace(body(equation), partial(mark_small_loops, body(equation)))
@@ -62,6 +63,13 @@ def mark_small_loops(closed: ClosedJaxpr, *inputs: Any) -> list[Any]:
     if jax.__version_info__ >= (0, 11) or closed.effects:
         return jax.core.eval_jaxpr(closed.jaxpr, closed.consts, *inputs)
     return replay(closed, closed.jaxpr.eqns, apply, *inputs)
+
+
+def _repeats(equation: Equation) -> bool:
+    """Whether it is a loop, and not `only_if`, which gains less than the mark's copies cost."""
+    if equation.primitive.name != "while":
+        return equation.primitive.name in LOOPS
+    return bool(equation.params["cond_jaxpr"].eqns or variables(body(equation).jaxpr.outvars[:1]))
 
 
 def _marked_call(evaluate: Callable[[list], list], inputs: list) -> list:
@@ -81,7 +89,8 @@ def _is_simple(equation: Equation) -> bool:
     outputs: list[Any] = [variable.aval for variable in equation.outvars]
     if name not in _FREE | _REDUCING | _ELEMENTWISE or not all(map(_is_native, inputs + outputs)):
         return False
-    if name not in _REDUCING:
+    scaling = name == "dot_general" and not all(array.ndim for array in inputs)
+    if name not in _REDUCING or scaling:
         return name in _FREE or all(array.size < _SMALL_ARRAY for array in outputs)
     largest = max(array.size for array in inputs)
     if name == "dot_general" and min(array.ndim for array in inputs) > 1:
