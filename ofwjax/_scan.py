@@ -47,9 +47,8 @@ def only_if(condition: jax.Array, function: Callable[[PyTree], PyTree], value: P
 
     A `cond` would copy the value that it passes through, and under `vmap` always call the function.
     """
-    return lax.while_loop(
-        lambda loop: loop[0], lambda loop: (False, function(loop[1])), (condition, value)
-    )[1]
+    start: tuple[Any, PyTree] = condition, value
+    return lax.while_loop(lambda loop: loop[0], lambda loop: (False, function(loop[1])), start)[1]
 
 
 def unfused(function: Callable[[], PyTree], true: jax.Array) -> PyTree:
