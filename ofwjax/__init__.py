@@ -1,9 +1,9 @@
 """Projection-free online optimisation in JAX."""
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from ofwjax import estimators, linalg, lmo, methods, metrics, sets
+from ofwjax._lazy import on_first_use
 from ofwjax.methods.auto import ofw_auto
 from ofwjax.methods.line_search import ofw_line_search
 from ofwjax.methods.ofw import ofw, ofw_inexact
@@ -44,22 +44,17 @@ __all__ = [
     "sweep",
 ]
 
-_RUNNERS = {
-    "Checkpoint": "checkpoint",
-    "CheckpointError": "checkpoint",
-    "SweepResult": "sweep_result",
-    "run_stream": "stream",
-    "sweep": "sweep",
-}
-
-
-def __getattr__(name: str) -> Any:
-    """Import what is built on the core when it is first used."""
-    if name in _RUNNERS:
-        return getattr(importlib.import_module(f"ofwjax.runners.{_RUNNERS[name]}"), name)
-    if name in __all__:
-        return importlib.import_module(f"ofwjax.{name}")
-    raise AttributeError(f"module 'ofwjax' has no attribute {name!r}")
+__getattr__ = on_first_use(
+    __name__,
+    __all__,
+    {
+        "Checkpoint": "runners.checkpoint",
+        "CheckpointError": "runners.checkpoint",
+        "SweepResult": "runners.sweep_result",
+        "run_stream": "runners.stream",
+        "sweep": "runners.sweep",
+    },
+)
 
 
 def __dir__() -> list[str]:

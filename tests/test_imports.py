@@ -6,7 +6,7 @@ from pathlib import Path
 
 PACKAGE = Path(__file__).parent.parent / "ofwjax"
 LAYERS = [
-    "_checks _compile _output _scan _tree _xla",
+    "_checks _compile _lazy _output _scan _tree _xla",
     "linalg",
     "lmo",
     "sets",
@@ -50,8 +50,9 @@ def test_the_core_imports_no_extra_and_sets_no_option():
 import os, sys, jax, optax
 before = dict(jax.config.values), dict(os.environ), set(sys.modules)
 import ofwjax
-for name in ofwjax.__all__:
-    getattr(ofwjax, name)
+for package in ofwjax, ofwjax.methods:
+    for name in package.__all__:
+        getattr(package, name)
 assert (dict(jax.config.values), dict(os.environ)) == before[:2]
 added = {name.split(".")[0] for name in set(sys.modules) - before[2]} - sys.stdlib_module_names
 assert added <= {"ofwjax", "jax", "numpy"}, added
