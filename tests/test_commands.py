@@ -1,5 +1,6 @@
 import re
 import sys
+from fractions import Fraction
 
 import av
 import numpy as np
@@ -66,6 +67,18 @@ def test_background_scores_and_keeps_its_work_at_a_bad_frame(ofwjax, tmp_path):
     assert len(list((tmp_path / "a/masks").iterdir())) == 70
     with av.open("a/side_by_side.mp4") as video:
         assert (video.streams.video[0].average_rate, len(list(video.decode(video=0)))) == (12, 70)
+
+
+def test_background_of_a_video_file_keeps_its_frame_rate(ofwjax):
+    rate = Fraction(30000, 1001)
+    with av.open("in.mp4", "w") as video:
+        stream = video.add_stream("libx264", rate, width=64, height=48)
+        for frame, _ in scene(20, 48, 64):
+            video.mux(stream.encode(av.VideoFrame.from_ndarray(frame)))
+        video.mux(stream.encode())
+    assert "20 frames" in ofwjax("background in.mp4 --out a")
+    with av.open("a/side_by_side.mp4") as video:
+        assert float(video.streams.video[0].average_rate) == pytest.approx(float(rate))
 
 
 def test_the_generated_scene(ofwjax):

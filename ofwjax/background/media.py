@@ -39,7 +39,8 @@ def open_clip(path: Path) -> Clip:
         container.close()
         raise ValueError(f"{path} holds no video.")
     stream = container.streams.video[0]
-    rate = stream.guessed_rate or stream.average_rate
+    stated = stream.guessed_rate or stream.average_rate
+    rate = Fraction(stated.numerator, stated.denominator) if stated else None
     return Clip(_of_one_size(_decode(container, stream, path.name)), stream.frames or None, rate)
 
 
@@ -97,6 +98,7 @@ def _of_one_size(frames: Iterator[tuple[str, np.ndarray]]) -> Iterator[np.ndarra
 def _decode(container: Any, stream: Any, name: str) -> Iterator[tuple[str, np.ndarray]]:
     count, packets, end = 0, 0, 0.0
     period = 1 / float(stream.average_rate or stream.guessed_rate or 25)
+    tick = float(stream.time_base)  # a frame that the decoder gives up may lack its own
     with container:
         try:
             for packet in container.demux(stream):
@@ -106,7 +108,7 @@ def _decode(container: Any, stream: Any, name: str) -> Iterator[tuple[str, np.nd
                     if frame.is_corrupt:
                         raise ValueError(f"Frame {count + 1} of {name} is damaged.")
                     count += 1
-                    end = (frame.time or 0) + float(frame.duration * stream.time_base or period)
+                    end = tick * (frame.pts or 0) + (tick * frame.duration or period)
                     image = frame.to_ndarray(format="rgb24")
                     yield name, np.rot90(image, round(frame.rotation / 90))
                 if packet.is_corrupt:

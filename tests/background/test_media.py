@@ -32,7 +32,6 @@ def test_a_folder_of_mixed_images_in_natural_order(tmp_path):
 def write_video(path, codec, **options):
     with av.open(path, "w", options=options) as container:
         stream = container.add_stream(codec, Fraction(30000, 1001), width=64, height=48)
-        stream.pix_fmt = "yuv420p"
         for frame in FRAMES:
             container.mux(stream.encode(av.VideoFrame.from_ndarray(frame)))
         container.mux(stream.encode())
