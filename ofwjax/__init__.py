@@ -44,7 +44,7 @@ __all__ = [
     "sweep",
 ]
 
-__getattr__ = on_first_use(
+__getattr__, __dir__ = on_first_use(
     __name__,
     __all__,
     {
@@ -55,7 +55,3 @@ __getattr__ = on_first_use(
         "sweep": "runners.sweep",
     },
 )
-
-
-def __dir__() -> list[str]:
-    return __all__

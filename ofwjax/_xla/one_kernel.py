@@ -4,7 +4,6 @@ Otherwise each operation of a round is a task for a scheduler, which costs ten t
 arithmetic of a round on a hundred entries. From jax 0.11 on, XLA is left to decide.
 """
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -54,7 +53,7 @@ def mark_small_loops(closed: ClosedJaxpr, *inputs: Any) -> list[Any]:
     def apply(equation: Equation, *inputs: Any) -> list[Any]:
         name = equation.primitive.name
         if _repeats(equation) and all(_is_simple(inner) for inner, _ in walk([equation])):
-            return _marked_call(lambda inputs: bind(equation, *inputs), list(inputs))
+            return _bind_marked(equation, inputs)
         if name in BODIES and any(looped for _, looped in walk(body(equation).jaxpr.eqns)):
             marked = retrace(body(equation), partial(mark_small_loops, body(equation)))
             equation = with_body(equation, marked)
@@ -72,11 +71,11 @@ def _repeats(equation: Equation) -> bool:
     return bool(equation.params["cond_jaxpr"].eqns or variables(body(equation).jaxpr.outvars[:1]))
 
 
-def _marked_call(evaluate: Callable[[list], list], inputs: list) -> list:
+def _bind_marked(equation: Equation, inputs: tuple) -> list:
     # The emitter aborts on an unused input. So the call also returns each input, and barriers keep
     # JAX from pruning those, and XLA from moving a constant one inside.
-    def call(inputs: list) -> Any:
-        return lax.optimization_barrier((jnp.int32(0), evaluate(inputs), inputs))
+    def call(inputs: tuple) -> Any:
+        return lax.optimization_barrier((jnp.int32(0), bind(equation, *inputs), inputs))
 
     handle, outputs, inputs = jax.jit(call)(lax.optimization_barrier(inputs))
     handle = set_xla_metadata(handle, xla_cpu_small_call="true", inlineable="false")

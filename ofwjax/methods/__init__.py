@@ -43,7 +43,7 @@ __all__ = [
     "stochastic_fw",
 ]
 
-__getattr__ = on_first_use(
+__getattr__, __dir__ = on_first_use(
     __name__,
     __all__,
     {
@@ -61,7 +61,3 @@ __getattr__ = on_first_use(
         "stochastic_fw": "stochastic",
     },
 )
-
-
-def __dir__() -> list[str]:
-    return __all__

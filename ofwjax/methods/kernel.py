@@ -64,9 +64,7 @@ def aim(
     vertex, oracle_state, info = domain.oracle(direction, state.oracle_state)
     vertex = dense(vertex)
     check_vertex(vertex, params)
-    point = widen(params)
-    if state.remainder is not None:
-        point = add(point, state.remainder)
+    point = rounding.position(params, state.remainder)
 
     def way_in_factor(magnitude: jax.Array, vertex: PyTree, point: PyTree) -> PyTree:
         share = pull(magnitude)

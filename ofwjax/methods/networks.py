@@ -19,6 +19,7 @@ from ofwjax._checks import check_range
 from ofwjax._tree import PyTree, Scalar, is_traced, pytree_class, ravel, real_like, widen
 from ofwjax.linalg.products import matmul
 from ofwjax.linalg.trees import add
+from ofwjax.methods import rounding
 from ofwjax.methods.kernel import FrankWolfe, FrankWolfeState, Method, transformation
 from ofwjax.methods.leader import hazan_leader
 from ofwjax.methods.projected import DescentState, ProjectedDescent
@@ -104,7 +105,7 @@ class MirrorDescent(_Network):
                 point, state = self.agent.step(still, state, widen(self.dynamics(point)))
             return self.agent.arrive(point, state, x)
 
-        heard = self.gossip(self.agent.position(state, params))
+        heard = self.gossip(rounding.position(params, state.remainder))
         return jax.vmap(local)(gradient, state, params, heard)
 
 

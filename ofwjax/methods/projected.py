@@ -10,7 +10,7 @@ from jax import lax
 
 from ofwjax._tree import PyTree, cast_like, pytree_class, widen
 from ofwjax.linalg.reductions import max_magnitude
-from ofwjax.linalg.trees import add, difference, times
+from ofwjax.linalg.trees import difference, times
 from ofwjax.methods import rounding
 from ofwjax.methods.kernel import transformation
 from ofwjax.methods.projections import check_projectable, init_threshold, project
@@ -53,12 +53,8 @@ class ProjectedDescent:
     def update(
         self, gradient: PyTree, state: DescentState, params: PyTree, **extra: Any
     ) -> tuple[PyTree, DescentState]:
-        return self.arrive(*self.step(gradient, state, self.position(state, params)), params)
-
-    def position(self, state: DescentState, params: PyTree) -> PyTree:
-        """The params, with what rounding has dropped from them."""
-        x = widen(params)
-        return x if state.remainder is None else add(x, state.remainder)
+        point = rounding.position(params, state.remainder)
+        return self.arrive(*self.step(gradient, state, point), params)
 
     def step(
         self, gradient: PyTree, state: DescentState, point: PyTree

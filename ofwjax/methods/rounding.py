@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ofwjax._tree import PyTree, wide_zeros
+from ofwjax._tree import PyTree, wide_zeros, widen
+from ofwjax.linalg.trees import add
 
 # Below this step, float32 can stall more than 1e-4 of the radius away from a vertex.
 FINE_STEP = 5e-4
@@ -21,6 +22,11 @@ def init_remainder(params: PyTree, fine_steps: bool) -> PyTree | None:
     bits = min(jnp.finfo(jnp.result_type(leaf)).bits for leaf in jax.tree.leaves(params))
     needed = bits < 32 or (bits == 32 and fine_steps)
     return wide_zeros(params) if needed else None
+
+
+def position(params: PyTree, remainder: PyTree | None) -> PyTree:
+    """The params in their working dtype, with what rounding has dropped from them."""
+    return widen(params) if remainder is None else add(widen(params), remainder)
 
 
 def lost_in_rounding(move: jax.Array, x: jax.Array) -> jax.Array:

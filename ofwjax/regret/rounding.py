@@ -7,6 +7,7 @@ import jax.numpy as jnp
 
 from ofwjax._tree import PyTree
 from ofwjax.linalg.products import inner
+from ofwjax.sets.base import epsilon
 
 
 def absolute_inner(a: PyTree, b: PyTree) -> jax.Array:
@@ -16,5 +17,4 @@ def absolute_inner(a: PyTree, b: PyTree) -> jax.Array:
 
 def rounding_error(x: PyTree, entries: int) -> float:
     """The relative error allowed for a sum over this many entries, in the precision of x."""
-    eps = max(float(jnp.finfo(leaf.dtype).eps) for leaf in jax.tree.leaves(x))
-    return eps * (4 + math.sqrt(entries) / 2)
+    return epsilon(x) * (4 + math.sqrt(entries) / 2)
