@@ -44,7 +44,10 @@ def dual_norm(g):
         return np.abs(g).max()
     gram = g @ g.T if len(g) < len(g.T) else g.T @ g
     top = [len(gram) - 1] * 2
-    return eigh(gram, eigvals_only=True, subset_by_index=top, check_finite=False)[0] ** 0.5
+    try:
+        return eigh(gram, eigvals_only=True, subset_by_index=top, check_finite=False)[0] ** 0.5
+    except np.linalg.LinAlgError:  # LAPACK cannot always pick one of several equal eigenvalues
+        return np.linalg.eigvalsh(gram)[-1] ** 0.5
 
 
 def numpy_bracket(value_and_grad, x, length, radius, suffered):
