@@ -13,9 +13,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ofwjax import lmo
 from ofwjax._scan import unfused
-from ofwjax.linalg.products import matmul
+from ofwjax.linalg.products import dot, matmul
+from ofwjax.linalg.reductions import safe_scale
+from ofwjax.linalg.spectral import top_singular_triplet
 
 RANK = 3
 PERIOD = 8  # frames between steps
@@ -27,6 +28,7 @@ _NOISE_GAIN = 0.05
 _RESTLESS_GAIN = 0.25
 _PATIENCE = 300  # frames after which something that stopped is background
 _MEMORY = 0.98  # of the coefficients' second moments, for each window
+_SOME_ROWS = slice(None, None, 5)  # are enough to tell directions apart
 
 
 class Model(NamedTuple):
@@ -90,17 +92,22 @@ def learn(model: Model, window: Window, seen: jax.Array, fraction: float) -> Mod
     weight, noise, stalled = apart(
         lambda: _weigh(size, flicker, moving, noise, stalled, seen, interval)
     )
-    gradient = apart(lambda: (render(basis, window.coefficients) - frames) * weight[:, None])
 
+    def gradient(rows: slice) -> list[jax.Array]:
+        """One array for each frame, so that their mix takes one pass and none is stored."""
+        each = zip(window.coefficients, frames[..., rows, :], weight[:, rows], strict=True)
+        return [(render(basis[..., rows, :], mix) - frame) * w for mix, frame, w in each]
+
+    # The step adds `outer(left, image)`, the gradient's top rank-one part negated.
+    left = top_singular_triplet(jnp.stack(gradient(_SOME_ROWS)).reshape(WINDOW, -1)).left
+    image = apart(lambda: -sum(u * g for u, g in zip(left, gradient(slice(None)), strict=True)))
+    value = jnp.sqrt(dot(image, image))
     # This ball holds every window of this rank whose pixels lie within 0 to 255.
-    radius = 255 * math.sqrt(RANK * window.frames.size)
-    vertex, value, _ = lmo.nuclear_factors(gradient.reshape(WINDOW, -1), radius)
-    step = value / radius
-    image = apart(lambda: vertex.right.reshape(gradient.shape[1:]))
+    step = value / (255 * math.sqrt(RANK * window.frames.size))
     image = placed(jnp.zeros_like(model.basis[0]), image)
-    scale = math.sqrt(image.size)
+    scale = safe_scale(value / math.sqrt(image.size))
     model = _add_term(
-        model, (1 - step) * window.coefficients[:, :RANK], image * scale, step * vertex.left / scale
+        model, (1 - step) * window.coefficients[:, :RANK], image / scale, scale * left
     )
     return model._replace(noise=placed(model.noise, noise), stalled=placed(model.stalled, stalled))
 
@@ -139,8 +146,8 @@ def _add_term(model: Model, coefficients: jax.Array, image: jax.Array, weights: 
     # The part that all frames share corrects the main image, for earlier frames too.
     main = coefficients[:, 0]
     shared = (main * weights).sum() / ((main**2).sum() + WINDOW)
-    # Some rows are enough to tell the directions apart.
-    images = jnp.concatenate([model.basis[..., ::5, :], image[None, :, ::5]]).reshape(RANK + 1, -1)
+    old = [*model.basis, image]
+    images = jnp.stack([x[:, _SOME_ROWS] for x in old]).reshape(RANK + 1, -1)
     mixing = jnp.eye(RANK + 1, dtype=jnp.float32).at[0, RANK].set(shared)
     coefficients = jnp.column_stack([coefficients, weights - shared * main])
     moments = _MEMORY * jnp.pad(model.moments, (0, 1)) + matmul(coefficients.T, coefficients)
@@ -152,7 +159,6 @@ def _add_term(model: Model, coefficients: jax.Array, image: jax.Array, weights: 
     use, directions = jnp.linalg.eigh(matmul(matmul(root.T, moments), root))
     use, directions = use[:0:-1], directions[:, :0:-1]
     rotation = matmul(jnp.linalg.solve(root.T, directions).T, mixing)
-    old = [*model.basis, image]
     basis: Any = sum(rotation[:, k, None, None, None] * old[k] for k in range(RANK + 1))
     latest = matmul(matmul(coefficients[-1], root), directions)
     return model._replace(
