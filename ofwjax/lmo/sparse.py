@@ -3,11 +3,14 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from ofwjax._checks import check_range
+from ofwjax._scan import only_if
 from ofwjax._tree import PyTree, Scalar, is_traced, ravel, real_like, widen
+from ofwjax.linalg.prefixes import best_prefix
 from ofwjax.linalg.reductions import argmax_magnitude, entry, max_magnitude, unit
-from ofwjax.linalg.selection import largest, largest_magnitudes, sorted_magnitudes
+from ofwjax.linalg.selection import largest_magnitudes
 from ofwjax.lmo.arguments import check_k, nan_unless_finite, one_number, rescale, spread
 from ofwjax.lmo.vectors import l1_ball, one_hot, sign
 
@@ -16,7 +19,12 @@ def weighted_l1_ball(direction: PyTree, weights: PyTree, radius: Scalar = 1.0) -
     """The vertex of `sum weights |v| <= radius`. The weights are positive, and broadcast."""
     g, unravel = ravel(direction)
     w = entry_weights(weights, direction)
-    index = argmax_magnitude(rescale(g)[0] / w)
+    ratios = lax.stop_gradient(g / w)
+    best = max_magnitude(ratios)
+    # Scaling first costs another pass, which only a ratio out of the dtype's range needs.
+    extreme = (best < jnp.finfo(best.dtype).tiny) | jnp.isinf(best)
+    rescaled = lambda _: argmax_magnitude(lax.stop_gradient(rescale(g)[0] / w))  # noqa: E731
+    index = only_if(extreme, rescaled, argmax_magnitude(ratios))
     length = one_number("radius", radius, g) / entry(w, index)
     return unravel(one_hot(g, index, -length * sign(entry(g, index))))
 
@@ -98,9 +106,9 @@ def ordered_weight_ball(direction: PyTree, weights: PyTree, radius: Scalar = 1.0
     g, unravel = ravel(direction)
     scaled, peak = rescale(g)
     budget = jnp.cumsum(rank_weights(weights, g))
-    best = argmax_magnitude(jnp.cumsum(sorted_magnitudes(scaled)) / budget)
-    level = -one_number("radius", radius, g) / entry(budget, best)
-    vertex = jnp.where(largest(jnp.abs(scaled), best + 1), level * sign(g), 0)
+    chosen, count = best_prefix(jnp.abs(scaled), budget)
+    level = -one_number("radius", radius, g) / entry(budget, count - 1)
+    vertex = jnp.where(chosen, level * sign(g), 0)
     return unravel(nan_unless_finite(peak, vertex))
 
 

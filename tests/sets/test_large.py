@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.optimize import linear_sum_assignment
@@ -34,6 +34,44 @@ def test_selection_on_long_vectors(k):
     normal = np.random.default_rng(0).normal(size=20_003).astype(np.float32)
     for x in normal, normal.round(), np.sort(np.abs(normal)), 0 * normal:
         assert_array_equal(largest_magnitudes(x, k), first_k(np.abs(x), k))
+
+
+ordered_weight_ball = jax.jit(lmo.ordered_weight_ball)
+
+
+@settings(max_examples=200)
+@given(
+    kind=st.sampled_from(["normal", "heavy tails", "ties", "cluster", "spikes"]),
+    flat=st.sampled_from([1, 30, 2000, 40_000]),
+    decay=st.sampled_from([0.01, 0.1, 0.5, 5]),
+    seed=st.integers(0, 1000),
+)
+def test_long_ordered_weights_agree_with_a_sort(kind, flat, decay, seed):
+    ranks, normal = np.arange(1, 40_001), np.random.default_rng(seed).normal(size=40_000)
+    g = {
+        "normal": normal,
+        "heavy tails": np.exp(2 * normal),
+        "ties": normal.round(),
+        "cluster": 1 + 1e-3 * normal,
+        "spikes": np.where(normal > 3.5, normal, 1e-3),
+    }[kind].astype(np.float32)
+    weights = np.minimum(flat / ranks, 1) ** decay
+    vertex = np.asarray(ordered_weight_ball(g, weights), float)
+    best = np.max(np.sort(np.abs(g))[::-1].cumsum(dtype=float) / weights.cumsum())
+    assert -vertex @ g == pytest.approx(best, rel=3e-6)
+    assert np.sort(np.abs(vertex))[::-1] @ weights == pytest.approx(1, rel=3e-6)
+
+
+def test_long_ordered_weights_part_entries_that_are_nearly_equal():
+    g = np.repeat(np.float32([1, 0.6004, 0.6002, 0]), [1, 5000, 5000, 29_999])
+    weights = np.where(g == 1, 1, 0.6003)
+    value = -np.asarray(ordered_weight_ball(g, weights), float) @ g
+    assert value == pytest.approx(0.6004 / 0.6003, rel=1e-5)
+
+
+def test_long_ordered_weights_break_ties_toward_the_lowest_index():
+    g = np.resize(np.float32([0.5, -1, 1]), 40_000) * (np.arange(40_000) < 99)
+    assert_array_equal(ordered_weight_ball(g, np.ones(40_000)), np.arange(40_000) == 1)
 
 
 @pytest.mark.parametrize("domain", [sets.Spectraplex(2.0), sets.UnitSpectraplex(2.0)])
