@@ -16,7 +16,7 @@ from ofwjax._xla import on_cpu
 from ofwjax._xla.one_pass import BLOCK, LONG, reduce_blocks, reduce_rows
 from ofwjax.linalg.products import dot
 
-_FEW = 24  # up to here one scalar loop is quicker than two vectorised ones
+_FEW = 16  # up to here one scalar loop is quicker than two vectorised ones
 
 
 def _bits(x: jax.Array) -> jax.Array:

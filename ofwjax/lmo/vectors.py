@@ -28,6 +28,8 @@ from ofwjax.lmo.arguments import (
     spread,
 )
 
+_SHORT = 128
+
 
 def one_hot(like: jax.Array, index: jax.Array, value: jax.Array) -> jax.Array:
     """Zeros but for `value` at `index`; all NaN unless `like` is finite."""
@@ -50,6 +52,9 @@ def l1_ball(direction: PyTree, radius: Scalar = 1.0) -> PyTree:
     Array([0., 1.], dtype=float32)
     """
     g, unravel = ravel(direction)
+    if g.size <= _SHORT:  # all the signs are then ready before the index is
+        vertices = -one_number("radius", radius, g) * sign(g)
+        return unravel(one_hot(g, argmax_magnitude(g), vertices))
     return unravel(one_hot(g, *l1_nonzero(g, radius)))
 
 
