@@ -1,7 +1,7 @@
 """Ask XLA's CPU backend to compile a small loop into one kernel.
 
 Otherwise each operation of a round is a task for a scheduler, which costs ten times the
-arithmetic of a round on a hundred entries. From jax 0.11 on, XLA is left to decide.
+arithmetic of a round on a hundred entries. From jax 0.12 on, XLA does it unasked.
 """
 
 from functools import partial
@@ -59,7 +59,7 @@ def mark_small_loops(closed: ClosedJaxpr, *inputs: Any) -> list[Any]:
             equation = with_body(equation, marked)
         return bind(equation, *inputs)
 
-    if jax.__version_info__ >= (0, 11) or closed.effects:
+    if jax.__version_info__ >= (0, 12) or closed.effects:
         return jax.core.eval_jaxpr(closed.jaxpr, closed.consts, *inputs)
     return replay(closed, closed.jaxpr.eqns, apply, *inputs)
 
