@@ -12,7 +12,7 @@ from ofwjax.linalg.selection import largest, sorted_magnitudes
 _LONG = 4096  # from here on a histogram is quicker than XLA's sort
 _BUCKETS = 2**13
 _SHIFT = 13  # a bucket spans 2**13 floats, so there are 1,024 to an octave
-_CROWD = 2**14
+_CROWD = 2**14  # the most values in one bucket whose sum is trusted
 _SLACK = 1e-6  # of the ratio, which is what rounding does to a long sum
 
 

@@ -36,6 +36,12 @@ def test_selection_on_long_vectors(k):
         assert_array_equal(largest_magnitudes(x, k), first_k(np.abs(x), k))
 
 
+@pytest.mark.parametrize(("scale", "weight"), [(1e30, 1e-20), (1e-30, 1e20)])
+def test_weighted_ratios_may_leave_the_range_of_the_dtype(scale, weight):
+    g, weights = scale * np.float32([1, -3, 4]), weight * np.float32([1, 1, 2])
+    assert_allclose(jax.jit(lmo.weighted_l1_ball)(g, weights), [0, 1 / weight, 0], rtol=1e-6)
+
+
 ordered_weight_ball = jax.jit(lmo.ordered_weight_ball)
 
 
