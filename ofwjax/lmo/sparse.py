@@ -12,7 +12,7 @@ from ofwjax.linalg.prefixes import best_prefix
 from ofwjax.linalg.reductions import argmax_magnitude, entry, max_magnitude, unit
 from ofwjax.linalg.selection import largest_magnitudes
 from ofwjax.lmo.arguments import check_k, nan_unless_finite, one_number, rescale, spread
-from ofwjax.lmo.vectors import l1_ball, one_hot, sign
+from ofwjax.lmo.vectors import against, l1_ball, one_hot, sign
 
 
 def weighted_l1_ball(direction: PyTree, weights: PyTree, radius: Scalar = 1.0) -> PyTree:
@@ -84,7 +84,7 @@ def k_sparse(direction: PyTree, k: int, radius: Scalar = 1.0) -> PyTree:
     """
     g, unravel = ravel(direction)
     chosen = largest_magnitudes(g, check_k(k, g.size))
-    vertex = jnp.where(chosen, -one_number("radius", radius, g) * sign(g), 0)
+    vertex = jnp.where(chosen, against(g, radius), 0)
     return unravel(nan_unless_finite(max_magnitude(g), vertex))
 
 

@@ -28,11 +28,11 @@ from ofwjax.lmo.arguments import (
     spread,
 )
 
-_SHORT = 128
+_SHORT = 128  # up to here taking every sign is quicker than waiting for the index
 
 
 def one_hot(like: jax.Array, index: jax.Array, value: jax.Array) -> jax.Array:
-    """Zeros but for `value` at `index`; all NaN unless `like` is finite."""
+    """Zeros but for `value`, which broadcasts, at `index`; all NaN unless `like` is finite."""
     # A comparison fuses into the step that reads it, where a scatter would need its own array.
     elsewhere = nan_unless_finite(max_magnitude(like), jnp.zeros((), like.dtype))
     return jnp.where(negated_positions(like.size) == -index, value + elsewhere, elsewhere)
@@ -45,6 +45,11 @@ def sign(g: jax.Array) -> jax.Array:
     return jnp.where(g == 0, 0, jnp.sign(jnp.where(g == 0, 1, g)))
 
 
+def against(g: jax.Array, radius: Scalar) -> jax.Array:
+    """For each entry, the number of magnitude `radius` that opposes it; zero for a zero."""
+    return -one_number("radius", radius, g) * sign(g)
+
+
 def l1_ball(direction: PyTree, radius: Scalar = 1.0) -> PyTree:
     """The vertex of `sum |v| <= radius`: all on the direction's largest entry, against its sign.
 
@@ -52,16 +57,15 @@ def l1_ball(direction: PyTree, radius: Scalar = 1.0) -> PyTree:
     Array([0., 1.], dtype=float32)
     """
     g, unravel = ravel(direction)
-    if g.size <= _SHORT:  # all the signs are then ready before the index is
-        vertices = -one_number("radius", radius, g) * sign(g)
-        return unravel(one_hot(g, argmax_magnitude(g), vertices))
+    if g.size <= _SHORT:
+        return unravel(one_hot(g, argmax_magnitude(g), against(g, radius)))
     return unravel(one_hot(g, *l1_nonzero(g, radius)))
 
 
 def l1_nonzero(g: jax.Array, radius: Scalar) -> tuple[jax.Array, jax.Array]:
     """The index and the value of the one nonzero entry of the L1 ball's vertex."""
     index = argmax_magnitude(g)
-    return index, -one_number("radius", radius, g) * sign(entry(g, index))
+    return index, against(entry(g, index), radius)
 
 
 def l2_ball(direction: PyTree, radius: Scalar = 1.0) -> PyTree:
@@ -76,7 +80,7 @@ def linf_ball(direction: PyTree, radius: Scalar = 1.0) -> PyTree:
     """The corner of `max |v| <= radius` opposite the direction; zero where that is zero."""
 
     def corner(g: jax.Array) -> jax.Array:
-        return nan_unless_finite(g, -one_number("radius", radius, g) * sign(g))
+        return nan_unless_finite(g, against(g, radius))
 
     return cast_like(jax.tree.map(corner, widen(direction)), direction)
 
