@@ -1,7 +1,10 @@
 """Output folders whose earlier contents are never replaced unasked."""
 
-from collections.abc import Sequence
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 
 def claim(folder: Path, names: Sequence[str], overwrite: bool) -> list[Path]:
@@ -15,3 +18,23 @@ def claim(folder: Path, names: Sequence[str], overwrite: bool) -> list[Path]:
             "--overwrite (overwrite=True in Python)."
         )
     return paths
+
+
+@contextmanager
+def staged(folder: Path) -> Iterator[Path]:
+    """A scratch folder, whose files move to the same places in `folder` if the block succeeds.
+
+    The moves are renames within one file system, so a full disk cannot stop them halfway.
+    """
+    folder.mkdir(parents=True, exist_ok=True)
+    with TemporaryDirectory(prefix=".ofwjax-", dir=folder) as name:
+        scratch = Path(name)
+        yield scratch
+        files = sorted(path for path in scratch.rglob("*") if path.is_file())
+        moves = {path: folder / path.relative_to(scratch) for path in files}
+        for target in moves.values():
+            target.parent.mkdir(exist_ok=True)
+            if target.is_dir():
+                raise IsADirectoryError(f"{target} is a folder, so no output was replaced.")
+        for path, target in moves.items():
+            os.replace(path, target)
