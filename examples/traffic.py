@@ -52,6 +52,9 @@ def flows_of(network):
     shape, ends = network.demand.shape, (network.tails, network.heads)
 
     def all_or_nothing(times):
+        # A method may ask about any direction, and Dijkstra's search never ends on a negative
+        # cycle. Real travel times are positive, so the oracle is still exact for them.
+        times = np.maximum(times, 0)
         _, previous = dijkstra(csr_array((times, ends), shape), return_predecessors=True)
         flow, (origin, node) = np.zeros(shape), np.nonzero(network.demand)
         trips = network.demand[origin, node]

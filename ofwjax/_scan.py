@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from ofwjax._context import on_cpu, per_platform
 from ofwjax._tree import PyTree
-from ofwjax._xla import on_cpu
 
 _SMALL_SLICE = 16_384
 _CHEAP_COPY = 32
@@ -24,21 +24,23 @@ def scan(
 
     def step(carry: PyTree, x: PyTree) -> tuple[Any, Any]:
         # To XLA, two operations that each slice the whole stream look like work for two threads.
-        return body(carry, jax.tree.map(_copy_if_small, x))
+        return body(carry, _copy_if_small(x))
 
     if stop is None:
         return lax.scan(step, init, xs)
 
     def turn(t: jax.Array, loop: tuple[Any, Any]) -> tuple[Any, Any]:
-        carry, y = shared_step(loop[0], slice_at(xs, t))
+        inputs = jax.tree.leaves((loop[0], slice_at(xs, t)))
+        outputs = jax.core.eval_jaxpr(traced.jaxpr, traced.consts, *inputs)
+        carry, y = jax.tree.unflatten(jax.tree.structure(shapes), outputs)
         return carry, jax.tree.map(
             lambda ys, y: lax.dynamic_update_index_in_dim(ys, y, t, 0), loop[1], y
         )
 
-    shared_step = jax.jit(step)  # traced once for its shapes and for the loop
-    _, y = shared_step.eval_shape(init, slice_at(xs, jnp.uint32(0)))
+    # It is traced once, for its shapes and for the loop.
+    traced, shapes = jax.make_jaxpr(step, return_shape=True)(init, slice_at(xs, jnp.uint32(0)))
     length = len(jax.tree.leaves(xs)[0])
-    ys = jax.tree.map(lambda y: jnp.zeros((length, *y.shape), y.dtype), y)
+    ys = jax.tree.map(lambda y: jnp.zeros((length, *y.shape), y.dtype), shapes[1])
     return lax.fori_loop(jnp.uint32(0), jnp.asarray(stop, jnp.uint32), turn, (init, ys))
 
 
@@ -51,6 +53,7 @@ def only_if(condition: jax.Array, function: Callable[[PyTree], PyTree], value: P
     return lax.while_loop(lambda loop: loop[0], lambda loop: (False, function(loop[1])), start)[1]
 
 
+@per_platform
 def unfused(function: Callable[[], PyTree], true: jax.Array) -> PyTree:
     """`function()`, computed once into its own buffers. XLA must be unable to prove `true`.
 
@@ -64,6 +67,7 @@ def unfused(function: Callable[[], PyTree], true: jax.Array) -> PyTree:
     return lax.cond(true, once, lambda: jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes))
 
 
+@per_platform
 def after(scalar: jax.Array, tree: PyTree) -> PyTree:
     """`tree`, which XLA must compute after `scalar`, as it cannot rule out one particular NaN.
 
@@ -82,5 +86,9 @@ def slice_at(xs: PyTree, t: jax.Array) -> PyTree:
     return jax.tree.map(lambda x: lax.dynamic_index_in_dim(x, t, keepdims=False), xs)
 
 
-def _copy_if_small(x: jax.Array) -> jax.Array:
-    return lax.optimization_barrier(x) if x.size <= _SMALL_SLICE and on_cpu() else x
+@per_platform
+def _copy_if_small(tree: PyTree) -> PyTree:
+    def copy(x: jax.Array) -> jax.Array:
+        return lax.optimization_barrier(x) if x.size <= _SMALL_SLICE else x
+
+    return jax.tree.map(copy, tree) if on_cpu() else tree

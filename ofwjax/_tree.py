@@ -14,6 +14,8 @@ Scalar: TypeAlias = Any  # a Python number, or a 0-d array that may be traced
 
 T = TypeVar("T")
 
+_WIDE = (np.float64, np.complex64, np.complex128)
+
 
 def static(**options: Any) -> Any:
     """Mark a field of a `pytree_class` as part of its structure rather than a leaf."""
@@ -61,8 +63,14 @@ def is_key(leaf: Any) -> bool:
 
 def working_dtype(*arrays: Any) -> np.dtype:
     """The dtype to compute in: that of the arrays, and at least float32."""
-    dtypes = [jnp.result_type(array) for array in arrays]
-    return jnp.result_type(jnp.float32, *(d for d in dtypes if jnp.finfo(inexact(d)).bits >= 32))
+    dtypes = (jnp.result_type(array) for array in arrays)
+    return np.result_type(np.float32, *(d for d in dtypes if d in _WIDE))
+
+
+def promote(*arrays: Any) -> list[jax.Array]:
+    """The arrays in their common working dtype."""
+    dtype = working_dtype(*arrays)
+    return [jnp.asarray(array, dtype) for array in arrays]
 
 
 def inexact(dtype: Any) -> np.dtype:
@@ -83,6 +91,13 @@ def wide_zeros(like: PyTree) -> PyTree:
 def cast_like(tree: PyTree, like: PyTree) -> PyTree:
     """Cast each leaf to the (inexact) dtype of the matching leaf of `like`."""
     return jax.tree.map(lambda a, b: jnp.asarray(a, inexact(jnp.result_type(b))), tree, like)
+
+
+def keep_dtypes(new: PyTree, old: PyTree) -> PyTree:
+    """`new` in the dtypes of `old`. Some optax states change dtype, which a loop does not allow."""
+    return jax.tree.map(
+        lambda a, b: a if is_key(a) else jax.lax.convert_element_type(a, b.dtype), new, old
+    )
 
 
 def real_like(scalar: Scalar, like: Any) -> jax.Array:

@@ -92,10 +92,11 @@ def rescaled_ofw(
     """`ofw_inexact` with a step size for each factor of the domain, set by one learning rate.
 
         "diameter":  step_size = min(1, learning_rate / diameter)
-        "gradient":  step_size = min(1, learning_rate |g| / |v - x|)
+        "gradient":  step_size = min(1, learning_rate |d| / |v - x|)
 
-    A plain step moves a layer in proportion to its radius. The first rule moves it by at most the
-    learning rate, and the second as far as SGD would, so a radius can change without retuning.
+    Here d is the averaged gradient. A plain step moves a layer in proportion to its radius. The
+    first rule moves it by at most the learning rate, and the second as far as SGD with momentum
+    would, so a radius can change without retuning.
     The rules follow Pokutta, Spiegel and Zimmer, "Deep Neural Network Training with Frank-Wolfe"
     (2020). They are heuristics, with no regret bound.
 
@@ -105,7 +106,7 @@ def rescaled_ofw(
         rho: The weight of the new gradient in the direction, in (0, 1].
         rescale: Which rule to use.
 
-    >>> opt, x = rescaled_ofw(L2Ball(100.0), 0.5, rescale="gradient"), jnp.zeros(2)
+    >>> opt, x = rescaled_ofw(L2Ball(100.0), 0.5, 1.0, rescale="gradient"), jnp.zeros(2)
     >>> updates, _ = opt.update(jnp.array([3.0, 4.0]), opt.init(x), x)
     >>> [round(float(entry), 4) for entry in updates]
     [-1.5, -2.0]
@@ -135,13 +136,13 @@ class _Rescaled:
         rate = self.learning_rate
         rate = jnp.asarray(rate(state.count) if callable(rate) else rate)
 
-        def shorten(factor: Set, way: PyTree, gradient: PyTree) -> PyTree:
+        def shorten(factor: Set, way: PyTree, direction: PyTree) -> PyTree:
             if isinstance(factor, Factored):
-                return factor.each(shorten, way, gradient)
+                return factor.each(shorten, way, direction)
             if self.rescale == "diameter":
                 wanted, full = rate, factor.diameter(way)
             else:
-                wanted, full = rate * tree_norm(gradient), tree_norm(way)
+                wanted, full = rate * tree_norm(direction), tree_norm(way)
             step_size = jnp.where(wanted < full, wanted / jnp.where(full > 0, full, 1), 1)
             return times(step_size, way)
 
@@ -152,6 +153,6 @@ class _Rescaled:
             self.domain, direction, params, state._replace(direction_state=average)
         )
         if jax.tree.leaves(way):
-            way = shorten(self.domain, way, gradient)
+            way = shorten(self.domain, way, direction)
         valid = jnp.isfinite(rate) & (rate >= 0)
         return kernel.advance(way, jnp.where(valid, 1.0, jnp.nan), params, state)

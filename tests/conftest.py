@@ -5,6 +5,8 @@ import jax
 import pytest
 from hypothesis import HealthCheck, settings
 
+from ofwjax._context import tracing_for
+
 settings.register_profile(
     "quick",
     derandomize=True,
@@ -31,9 +33,10 @@ def x64():
 
 
 @pytest.fixture(params=["cpu", "gpu"])
-def forms(request, monkeypatch):
+def forms(request):
     """Trace the code as for each backend, whichever runs it. Use it with a fresh `jax.jit`."""
-    monkeypatch.setattr(jax, "default_backend", lambda: request.param)
+    with tracing_for(request.param):
+        yield
 
 
 @pytest.fixture

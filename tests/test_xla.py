@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from jax import lax
 
 from ofwjax._compile import compiled
+from ofwjax._context import tracing_for
 from ofwjax._xla import jaxprs
 from ofwjax._xla.one_pass import is_row_reduction, merge_reductions
 from ofwjax.linalg.reductions import argmax_magnitude, max_magnitude
@@ -44,7 +45,7 @@ def test_the_loss_and_the_oracle_read_a_long_vector_once():
         loss, gradient = jax.value_and_grad(lambda x: jnp.sum((x - target) ** 2))(x)
         return loss, argmax_magnitude(gradient), max_magnitude(gradient)
 
-    with jax.default_device("cpu"):
+    with tracing_for("cpu"):
         merged = merge_reductions(jax.make_jaxpr(play)(*np.ones((2, 10_000), "float32")))
     reductions = [e for e, _ in jaxprs.walk(merged.jaxpr.eqns) if "reduce" in e.primitive.name]
     (long,) = [e for e in reductions if e.invars[0].aval.size > 5000]

@@ -1,26 +1,35 @@
-"""Rewrites of a finished trace that XLA's CPU backend needs and does not make itself."""
+"""Rewrites of a finished trace that XLA's CPU backend needs and does not make itself.
 
-from collections.abc import Callable
-from typing import TypeVar
+They change nothing but the order of a sum. They lean on details of XLA, so they apply only on the
+versions of JAX that their tests have passed on.
+"""
+
+import os
+from typing import Any
 
 import jax
 
+from ofwjax._xla.jaxprs import ClosedJaxpr
 from ofwjax._xla.one_kernel import mark_small_loops
 from ofwjax._xla.one_pass import merge_reductions
 
-R = TypeVar("R")
+TESTED_VERSIONS = {"0.10.0", "0.10.1", "0.10.2", "0.11.0", "0.11.2", "0.12.0", "0.12.1", "0.12.2"}
+
+# This pass turns each sum of over 32 entries into a cascade of unvectorised window sums, which
+# makes a round on 100 to 1,000 entries five times slower.
+COMPILER_OPTIONS = {"xla_disable_hlo_passes": "tree_reduction_rewriter"}
 
 
-def on_cpu() -> bool:
-    """Whether new arrays go to a CPU. This chooses between forms that differ only in speed."""
-    device = jax.config.jax_default_device  # type: ignore[attr-defined]
-    return getattr(device, "platform", device or jax.default_backend()) == "cpu"
+def rewrites_enabled() -> bool:
+    """Whether this JAX was tested, and the user has not set `OFWJAX_REWRITES=0`."""
+    switch = os.environ.get("OFWJAX_REWRITES", "1")
+    if switch not in ("0", "1"):
+        raise ValueError(f"OFWJAX_REWRITES must be 0 (off) or 1 (on), got {switch!r}.")
+    return switch == "1" and jax.__version__ in TESTED_VERSIONS
 
 
-def call_tuned(function: Callable[[], R]) -> R:
-    """`function()`, in a trace that is compiled as it stands, with no later `vmap` or `grad`."""
+def evaluate_rewritten(closed: ClosedJaxpr, *inputs: Any) -> list[Any]:
+    """Evaluate a jaxpr, in a trace that is compiled as it is, with no later `vmap` or `grad`."""
     if jax.device_count() > 1:
-        return function()
-    closed, shapes = jax.make_jaxpr(function, return_shape=True)()
-    leaves = mark_small_loops(merge_reductions(closed))
-    return jax.tree.unflatten(jax.tree.structure(shapes), leaves)
+        return jax.core.eval_jaxpr(closed.jaxpr, closed.consts, *inputs)
+    return mark_small_loops(merge_reductions(closed), *inputs)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeAlias
 
 import jax
+import numpy as np
 
 # The classes of `jax.extend.core`, which is too slow to import with the package.
 Jaxpr: TypeAlias = Any
@@ -34,9 +35,14 @@ def with_body(equation: Equation, closed: ClosedJaxpr) -> Equation:
     return equation.replace(params=equation.params | {BODIES[equation.primitive.name]: closed})
 
 
+def is_literal(atom: Any) -> bool:
+    """Whether an operand is a number that is written into the jaxpr."""
+    return hasattr(atom, "val")
+
+
 def variables(atoms: Iterable[Any]) -> list[Any]:
     """The atoms that are not literals."""
-    return [atom for atom in atoms if not hasattr(atom, "val")]
+    return [atom for atom in atoms if not is_literal(atom)]
 
 
 def needed(jaxpr: Jaxpr) -> list[Equation]:
@@ -64,9 +70,9 @@ def remembering(apply: Callable[..., list]) -> Callable[..., list]:
     def once(equation: Equation, *inputs: Any) -> list:
         pairs = zip(equation.invars, inputs, strict=True)
         names = tuple(
-            (v.aval, id(x) if v.aval.shape or variables([v]) else repr(x)) for v, x in pairs
+            (v.aval, np.asarray(x).tobytes() if is_literal(v) else id(x)) for v, x in pairs
         )
-        key = equation.primitive, tuple(equation.params.items()), names
+        key = equation.primitive, tuple(equation.params.items()), equation.ctx, names
         if key not in seen:  # keeping the inputs keeps their ids from being used again
             seen[key] = inputs, apply(equation, *inputs)
         return seen[key][1]
@@ -75,14 +81,18 @@ def remembering(apply: Callable[..., list]) -> Callable[..., list]:
 
 
 def replay(
-    closed: ClosedJaxpr, equations: Iterable[Equation], apply: Callable[..., list], *inputs: Any
+    closed: ClosedJaxpr,
+    equations: Iterable[Equation],
+    apply: Callable[..., list],
+    *inputs: Any,
+    constants: Iterable[Any] | None = None,
 ) -> list[Any]:
     """Evaluate a jaxpr as these equations, each by `apply(equation, *its inputs)`."""
-    jaxpr = closed.jaxpr
-    values = dict(zip((*jaxpr.constvars, *jaxpr.invars), (*closed.consts, *inputs), strict=True))
+    jaxpr, constants = closed.jaxpr, closed.consts if constants is None else constants
+    values = dict(zip((*jaxpr.constvars, *jaxpr.invars), (*constants, *inputs), strict=True))
 
     def read(atom: Any) -> Any:
-        return atom.val if hasattr(atom, "val") else values[atom]
+        return atom.val if is_literal(atom) else values[atom]
 
     for equation in equations:
         outputs = apply(equation, *map(read, equation.invars))
@@ -93,3 +103,28 @@ def replay(
 def retrace(closed: ClosedJaxpr, function: Callable[..., list]) -> ClosedJaxpr:
     """The jaxpr of a function that has the same inputs as `closed`."""
     return jax.make_jaxpr(function)(*closed.in_avals)
+
+
+def close(jaxpr: Jaxpr | ClosedJaxpr) -> ClosedJaxpr:
+    """A closed jaxpr, from one that may be open but has no constants."""
+    from jax.extend.core import ClosedJaxpr
+
+    return jaxpr if hasattr(jaxpr, "consts") else ClosedJaxpr(jaxpr, ())
+
+
+def scan_like(equation: Equation, function: Callable[..., list], *inputs: Any) -> list[Any]:
+    """The loop of a scan's equation, with `function` as its body."""
+    inner, length = body(equation), equation.params["length"]
+    # A scan's operands are its constants, its carry, and the arrays whose slices the body sees.
+    whole = sum(x.aval.ndim == y.ndim for x, y in zip(equation.invars, inner.in_avals, strict=True))
+    carried = sum(
+        x.aval.ndim == y.ndim for x, y in zip(equation.outvars, inner.out_avals, strict=True)
+    )
+
+    def step(carry: list[Any], slices: list[Any]) -> tuple[list[Any], list[Any]]:
+        outputs = function(*inputs[: whole - carried], *carry, *slices)
+        return outputs[:carried], outputs[carried:]
+
+    start, xs = list(inputs[whole - carried : whole]), list(inputs[whole:])
+    carry, ys = jax.lax.scan(step, start, xs, length, equation.params["reverse"])
+    return carry + ys

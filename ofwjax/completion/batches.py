@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ofwjax._checks import check_range, check_real
-from ofwjax._tree import is_traced
+from ofwjax._tree import is_traced, working_dtype
 
 
 def checked_indices(name: str, index: Any, size: int, used: Any = True) -> tuple[Any, Any]:
@@ -36,17 +36,23 @@ def checked_batches(
     shapes = {name: np.shape(array) for name, array in given.items()}
     if len(set(shapes.values())) > 1 or len(shapes["rows"]) != 2 or not shapes["rows"][1]:
         raise ValueError(f"These must share one shape (rounds, batch >= 1), got {shapes}.")
-    used: Any = True
+    check_real("Matrix completion", values)
+    xp: Any = jnp if is_traced(values) else np
+    values = xp.asarray(values)
+    used = ~xp.isnan(values)
     if weights is not None:
         weights = weights if is_traced(weights) else np.asarray(weights, float)
         check_range("weights", weights)
-        used = weights != 0
+        used = (weights != 0) & used
+    if not is_traced(used) and (infinite := np.isinf(values) & used).any():
+        bad = np.argwhere(infinite)
+        raise ValueError(
+            f"values{bad[0].tolist()} is {values[*bad[0]]}. Write NaN for an entry that was not "
+            "observed."
+        )
     rows, good_rows = checked_indices("rows", rows, shape[0], used)
     cols, good_cols = checked_indices("cols", cols, shape[1], used)
-    values = jnp.asarray(values)
-    check_real("Matrix completion", values)
     if is_traced((good_rows, good_cols, used)):  # too late for an error, so spoil the round
-        values = jnp.where(
-            good_rows & good_cols & (True if weights is None else weights >= 0), values, jnp.nan
-        )
+        good = good_rows & good_cols & (True if weights is None else weights >= 0)
+        values = jnp.where(good | ~used, jnp.asarray(values, working_dtype(values)), jnp.inf)
     return rows, cols, values, weights

@@ -106,7 +106,8 @@ def track(
     sparse and the rank-one steps kept aside. Without `rho` or `horizon` it is `ofw`.
 
     Args:
-        rows, cols, values: Arrays of shape (rounds, batch). Entries may repeat.
+        rows, cols, values: Arrays of shape (rounds, batch). Entries may repeat, and a value of
+            NaN means that its entry was not observed.
         shape: The matrix's.
         radius: The bound on its nuclear norm.
         step_size, rho, horizon: As in `ofw_inexact`.
@@ -204,7 +205,7 @@ def _track(
             count = state.rounds + slot
             recent = (take(left, rows) * shares * take(right, cols)).sum(-1)
             error = decay * state.iterate.entries(rows, cols) + recent - values.astype(dtype)
-            weighted = error
+            weighted = error = jnp.where(jnp.isnan(values), 0, error)
             if weights is not None:
                 error = jnp.where(weights == 0, 0, error)
                 weighted = weights.astype(dtype) * error

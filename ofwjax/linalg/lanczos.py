@@ -16,7 +16,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ofwjax._xla import on_cpu
+from ofwjax._context import on_cpu, per_platform
 from ofwjax.linalg.operators import Matvec
 from ofwjax.linalg.products import dot, matmul
 from ofwjax.linalg.reductions import unit
@@ -43,6 +43,7 @@ class _Search(NamedTuple):
     converged: jax.Array
 
 
+@per_platform
 def lanczos(
     matvec: Matvec,
     start: jax.Array,

@@ -4,8 +4,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from ofwjax._context import on_cpu, per_platform
 from ofwjax._scan import only_if
-from ofwjax._xla import on_cpu
 from ofwjax.linalg.reductions import argmax_magnitude, entry
 from ofwjax.linalg.selection import largest, sorted_magnitudes
 
@@ -16,6 +16,7 @@ _CROWD = 2**14  # the most values in one bucket whose sum is trusted
 _SLACK = 1e-6  # of the ratio, which is what rounding does to a long sum
 
 
+@per_platform
 def best_prefix(values: jax.Array, budget: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The j whose j largest values have the best `sum / budget[j - 1]`, as a mask and as j.
 

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ofwjax._tree import PyTree, widen
+from ofwjax._tree import PyTree, promote, widen
 
 
 def matmul(a: jax.Array, b: jax.Array) -> jax.Array:
@@ -22,4 +22,14 @@ def dot(a: jax.Array, b: jax.Array) -> jax.Array:
 
 def inner(a: PyTree, b: PyTree) -> jax.Array:
     """The real inner product of two trees, in at least float32."""
-    return jnp.asarray(sum(jax.tree.leaves(jax.tree.map(dot, widen(a), widen(b))), 0.0))
+    return total(jax.tree.leaves(jax.tree.map(dot, widen(a), widen(b))))
+
+
+def total(numbers: list[jax.Array]) -> jax.Array:
+    """Their sum, in the widest of their dtypes."""
+    return jnp.asarray(sum(promote(*numbers), 0.0))
+
+
+def absolute_inner(a: PyTree, b: PyTree) -> jax.Array:
+    """The sum of `|a| |b|`, to which the rounding error of `inner(a, b)` is proportional."""
+    return inner(jax.tree.map(jnp.abs, a), jax.tree.map(jnp.abs, b))

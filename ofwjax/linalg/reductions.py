@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from ofwjax._context import on_cpu, per_platform
 from ofwjax._tree import PyTree, widen
-from ofwjax._xla import on_cpu
 from ofwjax._xla.one_pass import BLOCK, LONG, reduce_blocks, reduce_rows
 from ofwjax.linalg.products import dot
 
@@ -41,6 +41,7 @@ def _max(keys: jax.Array) -> jax.Array:
     return reduce_rows(keys)[0]
 
 
+@per_platform
 def _first_max(x: jax.Array, key: Callable[[jax.Array], jax.Array]) -> tuple[jax.Array, jax.Array]:
     """The largest key of a vector, and the lowest index that has it."""
     keys = key(x)

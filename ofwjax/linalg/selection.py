@@ -7,13 +7,14 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from ofwjax._context import on_cpu, per_platform
 from ofwjax._tree import Scalar
-from ofwjax._xla import on_cpu
 from ofwjax.linalg.reductions import entry, max_magnitude, negated_positions
 
 _BLOCK = 64
 
 
+@per_platform
 def largest(values: jax.Array, k: Scalar) -> jax.Array:
     """A mask of a finite, real vector's k largest entries, lowest index first. k may be traced."""
     values = lax.stop_gradient(values)

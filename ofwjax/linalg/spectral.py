@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from ofwjax._context import on_cpu, per_platform
 from ofwjax._tree import Scalar, widen
-from ofwjax._xla import on_cpu
 from ofwjax.linalg import noise
 from ofwjax.linalg.lanczos import FLOOR, lanczos
 from ofwjax.linalg.operators import Matvec, Operator, as_operator
@@ -43,6 +43,7 @@ class SingularTriplet(NamedTuple):
     converged: jax.Array
 
 
+@per_platform
 def top_eigenpair(
     matrix: Any, *, tolerance: float = TOLERANCE, max_steps: int | None = None, seed: Scalar = 0
 ) -> Eigenpair:
@@ -65,6 +66,7 @@ def top_eigenpair(
     return Eigenpair(value, vector, converged)
 
 
+@per_platform
 def top_singular_triplet(
     matrix: Any, *, tolerance: float = TOLERANCE, max_steps: int | None = None, seed: Scalar = 0
 ) -> SingularTriplet:

@@ -10,12 +10,13 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ofwjax._xla import on_cpu
+from ofwjax._context import on_cpu, per_platform
 from ofwjax.linalg.operators import Matvec
 from ofwjax.linalg.products import dot, matmul
 from ofwjax.linalg.reductions import argmax_magnitude, entry, unit
 
 
+@per_platform
 def high_power(matrix: jax.Array, tolerance: float) -> jax.Array:
     """A multiple of a power of the matrix, in which only eigenvalues near the top are left.
 

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ofwjax._xla import on_cpu
+from ofwjax._context import on_cpu, per_platform
 from ofwjax.linalg.products import dot, matmul
 from ofwjax.linalg.reductions import entry, safe_scale, unit
 from ofwjax.linalg.squaring import high_power
@@ -110,6 +110,7 @@ class LooplessTridiagonal(Tridiagonal):
         return top.vector
 
 
+@per_platform
 def largest_eigenvalue(matrix: jax.Array) -> jax.Array:
     """That of a finite, positive semidefinite matrix of moderate scale, to rounding.
 

@@ -5,7 +5,6 @@ index, returns a feasible point for a zero direction, and returns NaN for a non-
 """
 
 from ofwjax.lmo.graphs import birkhoff, dag_paths
-from ofwjax.lmo.host import polytope
 from ofwjax.lmo.matrices import (
     nuclear_ball,
     nuclear_factors,
@@ -14,6 +13,7 @@ from ofwjax.lmo.matrices import (
     unit_spectraplex,
 )
 from ofwjax.lmo.operator_norms import column_norm_ball, fantope, row_norm_ball, spectral_ball
+from ofwjax.lmo.polytopes import polytope
 from ofwjax.lmo.shapes import convex_hull, ellipsoid
 from ofwjax.lmo.sparse import (
     group_l1_ball,

@@ -10,12 +10,19 @@ import optax
 from jax import lax
 
 from ofwjax._checks import check_count
+from ofwjax._context import on_cpu, per_platform
 from ofwjax._tree import PyTree, pytree_class, real_like, static, widen, working_dtype
-from ofwjax._xla import on_cpu
 from ofwjax.linalg.products import inner
 from ofwjax.linalg.trees import along, difference
 from ofwjax.methods.curvature import Scales, measure
-from ofwjax.methods.kernel import FrankWolfeState, advance, aim, init_state, transformation
+from ofwjax.methods.kernel import (
+    FrankWolfeState,
+    admits_all,
+    advance,
+    aim,
+    init_state,
+    transformation,
+)
 from ofwjax.methods.line_search import short_step
 from ofwjax.methods.mixture import Mixture, init_mixture, reweigh
 from ofwjax.methods.value_fn import gradient_fn
@@ -103,6 +110,7 @@ def ladder(members: int, count: jax.Array) -> jax.Array:
     return (count + 100.0) ** -exponents
 
 
+@per_platform
 def each_member(function: Callable[..., PyTree], *arguments: PyTree) -> PyTree:
     """`vmap`, or on the CPU a loop, where one member's arrays stay in cache between the passes."""
     if on_cpu():
@@ -151,6 +159,10 @@ class Auto:
         )
         # The members hold the point in full precision, so rounding the params loses nothing.
         return init_state(self.domain, params, family)._replace(remainder=None)
+
+    def can_continue(self, state: FrankWolfeState, params: PyTree) -> jax.Array:
+        members = state.direction_state.members
+        return admits_all(self.domain, members.point, params)
 
     def update(
         self,

@@ -18,8 +18,9 @@ from ofwjax.linalg.trees import add, times
 from ofwjax.lmo.arguments import check_vertex
 from ofwjax.methods import rounding
 from ofwjax.methods.directions import DirectionRule
+from ofwjax.methods.probe import Probe
 from ofwjax.methods.rates import Rate, rate_at
-from ofwjax.methods.value_fn import ValueFn
+from ofwjax.methods.value_fn import bind_value_fn, call_with_extra
 from ofwjax.sets import Set, as_set
 from ofwjax.sets.base import dense
 
@@ -49,7 +50,7 @@ class FrankWolfeState(NamedTuple):
 
 def pull(magnitude: jax.Array) -> jax.Array:
     """How much of a step to take: all, but none on a zero direction and NaN on a non-finite one."""
-    return jnp.where(jnp.isfinite(magnitude), magnitude > 0, jnp.nan)
+    return jnp.where(jnp.isfinite(magnitude), jnp.where(magnitude > 0, 1.0, 0.0), jnp.nan)
 
 
 def aim(
@@ -77,7 +78,7 @@ def aim(
     return way, state._replace(
         oracle_state=oracle_state,
         sound=functools.reduce(jnp.logical_and, finite, state.sound),
-        unconverged=state.unconverged + jnp.logical_not(info.converged),
+        unconverged=state.unconverged + jnp.logical_not(info.converged).astype(jnp.int32),
         gap=None if state.gap is None else -inner(direction, way).astype(state.gap.dtype),
     )
 
@@ -91,6 +92,8 @@ def advance(
     if state.remainder is not None:
         move = add(move, state.remainder)
         state = state._replace(remainder=jax.tree.map(rounding.lost_in_rounding, move, params))
+    else:
+        move = rounding.dither(move, params, step_size, state.count)
     # A Python step size would make the flag weakly typed, and the caller's jit trace again.
     sound = jnp.isfinite(step_size).astype(bool)
     count = optax.safe_increment(state.count)
@@ -110,6 +113,14 @@ def init_state(
     )
 
 
+def admits_all(domain: Set, stacked: PyTree, *points: PyTree) -> jax.Array:
+    """Whether the points along a leading axis, and the further ones, are all in the domain."""
+    rows = jax.tree.map(
+        lambda xs, *ys: jnp.concatenate([xs, jnp.stack(ys)]), stacked, *widen(points)
+    )
+    return lax.map(domain.admits, cast_like(rows, points[-1])).all()
+
+
 @pytree_class
 class FrankWolfe:
     """`x <- x + step_size * (LMO(direction) - x)`."""
@@ -125,9 +136,8 @@ class FrankWolfe:
     def update(
         self, gradient: PyTree, state: FrankWolfeState, params: PyTree, **extra: Any
     ) -> tuple[PyTree, FrankWolfeState]:
-        direction, direction_state = self.direction.update(
-            gradient, state.direction_state, params, state.count, **extra
-        )
+        arguments = gradient, state.direction_state, params, state.count
+        direction, direction_state = call_with_extra(self.direction.update, arguments, extra)
         way, state = aim(
             self.domain, direction, params, state._replace(direction_state=direction_state)
         )
@@ -194,17 +204,21 @@ def _by_how_much(domain: Set, params: PyTree) -> str:
 
 
 def _update(
-    method: Method, updates: PyTree, state: Any, params: PyTree = None, **extra: Any
+    method: Method, /, updates: PyTree, state: Any, params: PyTree = None, **extra: Any
 ) -> tuple[PyTree, Any]:
     if params is None:
         raise ValueError("A Frank-Wolfe step needs the params: call update(grads, state, params).")
     params = jax.tree.map(jnp.asarray, params)
-    if isinstance(extra.get("value_fn"), ValueFn):
-        extra["value_fn"] = extra["value_fn"].beside(updates)
+    if isinstance(state.sound, Probe):
+        return state.sound.answer(method, updates, state, params)
+    if "value_fn" in extra:
+        extra["value_fn"] = bind_value_fn(extra["value_fn"], updates, extra)
 
     def like_params(g: jax.Array, x: jax.Array) -> jax.Array:
         if jnp.shape(g) != x.shape:
             raise ValueError(f"A gradient has shape {jnp.shape(g)}, but its params have {x.shape}.")
         return jnp.asarray(g, x.dtype)
 
-    return method.update(jax.tree.map(like_params, updates, widen(params)), state, params, **extra)
+    gradient = jax.tree.map(like_params, updates, widen(params))
+    with jax.named_scope(type(method).__name__):
+        return call_with_extra(method.update, (gradient, state, params), extra)

@@ -13,7 +13,7 @@ from ofwjax._tree import PyTree, Scalar, pytree_class, real_like, static, widen
 from ofwjax.linalg.products import inner
 from ofwjax.linalg.trees import add, along, times
 from ofwjax.methods.kernel import FrankWolfeState, advance, aim, init_state, transformation
-from ofwjax.methods.value_fn import gradient_fn
+from ofwjax.methods.value_fn import value_and_gradient_fn
 from ofwjax.sets import Set, as_set
 
 _MAX_TRIALS = 24
@@ -35,9 +35,10 @@ def ofw_line_search(
     noisy gradients or a loss that is not smooth, use `ofw_auto`.
 
     Estimating L departs from the paper, and its regret is only measured. Each step starts from
-    s = 1, and raises L to the curvature that it meets until the loss no longer rises at the end of
-    the step. That test reads slopes and never values, so a constant in the loss cannot drown it.
-    It takes two gradients on most quadratics, and `jax.grad` treats the step it finds as constant.
+    s = 1, and raises L to the curvature that it meets until the loss at the end of the step is
+    neither rising nor higher than at its start. So a step never raises its round's loss by more
+    than rounding. It takes two gradients on most quadratics, and `jax.grad` treats the step that it
+    finds as constant.
 
     Args:
         domain: A set, or a pytree of sets for their product.
@@ -64,17 +65,26 @@ def short_step(gap: jax.Array, curvature: jax.Array) -> jax.Array:
     return jnp.where(inside, gap / jnp.where(inside, curvature, 1), (gap > 0).astype(gap.dtype))
 
 
-def backtrack(slope_at: Callable[[jax.Array], jax.Array], gap: jax.Array) -> jax.Array:
-    """A step at whose end the loss is not yet rising, or 0 if none is found."""
-    gap = lax.stop_gradient(gap)
+def backtrack(
+    probe: Callable[[jax.Array], tuple[jax.Array, jax.Array]], value: jax.Array, gap: jax.Array
+) -> jax.Array:
+    """A step at whose end the loss is not yet rising, or 0 if none is found.
+
+    `probe` gives the loss and its slope after a step. The slope decides, since a large constant in
+    the loss can drown the change in its value. But where the loss is singular, as a log-determinant
+    is at a vertex, the slope is only rounding, and the value shows that.
+    """
+    value, gap = lax.stop_gradient((value, gap))
+    ceiling = value + 4 * float(jnp.finfo(value.dtype).eps) * jnp.abs(value)
 
     def attempt(trial: tuple[Any, Any, Any]) -> tuple[Any, Any, Any]:
         step_size, _, trials = trial
-        slope = lax.stop_gradient(slope_at(step_size)).astype(gap.dtype)
-        found = slope <= _LEVEL * gap
+        there, slope = lax.stop_gradient(probe(step_size))
+        level = (slope := slope.astype(gap.dtype)) <= _LEVEL * gap
+        found = level & jnp.isfinite(there) & (there <= ceiling)
         # The secant is exact on a quadratic. Elsewhere it may leap or creep, hence the limits.
         secant = jnp.clip(gap / (gap + slope), 1 / 16, jnp.where(trials < 4, 1, 0.8))
-        shrink = jnp.where(jnp.isfinite(slope), secant, 0.5)
+        shrink = jnp.where(jnp.isfinite(slope) & ~level, secant, 0.5)
         return jnp.where(found, step_size, shrink * step_size), found, trials + 1
 
     step_size, found, _ = lax.while_loop(
@@ -106,7 +116,7 @@ class LineSearch:
     ) -> tuple[PyTree, FrankWolfeState]:
         one_gradient = self.smoothness is not None and self.steps == 1
         remedy = "ofw_line_search(domain, smoothness) with one step a round"
-        gradient_at: Any = None if one_gradient else gradient_fn(value_fn, params, remedy)
+        evaluate: Any = None if one_gradient else value_and_gradient_fn(value_fn, params, remedy)
         start = widen(params)
 
         def step_again(
@@ -114,13 +124,13 @@ class LineSearch:
         ) -> tuple[PyTree, FrankWolfeState]:
             move, before = carry
             point = add(start, move)
-            gradient = gradient_at(point)
+            gradient = evaluate(point)[1]
             way, after = aim(self.domain, gradient, point, before)
-            step_size = self._step_size(gradient, way, point, gradient_at)
+            step_size = self._step_size(gradient, way, point, evaluate)
             return along(move, way, step_size), after._replace(gap=before.gap)
 
         way, state = aim(self.domain, gradient, params, state)
-        step_size = self._step_size(gradient, way, start, gradient_at)
+        step_size = self._step_size(gradient, way, start, evaluate)
         if self.steps == 1:
             return advance(way, step_size, params, state)
         move = times(step_size, way)
@@ -128,11 +138,16 @@ class LineSearch:
         return advance(move, jnp.ones_like(step_size), params, state)
 
     def _step_size(
-        self, gradient: PyTree, way: PyTree, point: PyTree, gradient_at: Callable[[PyTree], PyTree]
+        self, gradient: PyTree, way: PyTree, point: PyTree, evaluate: Callable[[PyTree], Any]
     ) -> jax.Array:
         gap = -inner(gradient, way)
+
+        def probe(step_size: jax.Array) -> tuple[jax.Array, jax.Array]:
+            value, gradient = evaluate(along(point, way, step_size))
+            return value, inner(gradient, way)
+
         if self.smoothness is None:
-            return backtrack(lambda s: inner(gradient_at(along(point, way, s)), way), gap)
+            return backtrack(probe, evaluate(point)[0], gap)
         smoothness = real_like(self.smoothness, gap)
         # Multiplying by the smoothness first keeps |way|^2 from overflowing on a huge domain.
         curvature = inner(times(smoothness, way), way)

@@ -16,7 +16,14 @@ from ofwjax.linalg.products import inner, matmul
 from ofwjax.linalg.reductions import max_magnitude
 from ofwjax.linalg.trees import add, difference, tree_norm
 from ofwjax.methods.directions import Average
-from ofwjax.methods.kernel import FrankWolfeState, advance, aim, init_state, transformation
+from ofwjax.methods.kernel import (
+    FrankWolfeState,
+    admits_all,
+    advance,
+    aim,
+    init_state,
+    transformation,
+)
 from ofwjax.methods.rates import check_horizon, decay
 from ofwjax.methods.value_fn import gradient_fn
 from ofwjax.sets import Set, as_set, factors
@@ -53,6 +60,10 @@ class MetaFrankWolfe:
         state = init_state(self.domain, params, memory)
         # Each round aims at a whole new point, so rounding errors do not add up.
         return state._replace(oracle_state=self._for_each(state.oracle_state), remainder=None)
+
+    def can_continue(self, state: FrankWolfeState, params: PyTree) -> jax.Array:
+        learners, anchor = state.direction_state
+        return admits_all(self.domain, learners.vertex, anchor, params)
 
     def update(
         self, gradient: PyTree, state: FrankWolfeState, params: PyTree, **extra: Any

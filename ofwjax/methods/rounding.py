@@ -2,10 +2,13 @@
 
 A step smaller than the spacing of the params is lost on the large entries and kept on the small
 ones, which walks the iterate out of its set. Carrying what was lost into the next round stops that.
+Where the steps are not known in advance to be small, the state has no room for it, and a small step
+is rounded without bias instead.
 """
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from ofwjax._tree import PyTree, wide_zeros, widen
@@ -27,6 +30,25 @@ def init_remainder(params: PyTree, fine_steps: bool) -> PyTree | None:
 def position(params: PyTree, remainder: PyTree | None) -> PyTree:
     """The params in their working dtype, with what rounding has dropped from them."""
     return widen(params) if remainder is None else add(widen(params), remainder)
+
+
+def dither(move: PyTree, params: PyTree, step_size: jax.Array, count: jax.Array) -> PyTree:
+    """For a fine step, the move plus an offset that makes `params + move` round fairly.
+
+    The offset is under half of each entry's spacing. It follows the multiples of the golden ratio,
+    so over any stretch of rounds it is spread evenly, and the rounding errors cancel.
+    """
+    phase = (count.astype(jnp.uint32) * np.uint32(0x9E3779B9)).astype(jnp.int32)
+    share = jnp.where(step_size < FINE_STEP, (phase >> 8).astype(jnp.float32) * 2.0**-24, 0)
+
+    def offset(move: jax.Array, x: jax.Array) -> jax.Array:
+        if x.dtype != jnp.float32:
+            return move
+        exponent = lax.bitcast_convert_type(lax.stop_gradient(x), jnp.int32) & 0x7F800000
+        spacing = lax.bitcast_convert_type(exponent, jnp.float32) * 2.0**-23
+        return move + jnp.where(move == 0, 0, share * spacing)
+
+    return jax.tree.map(offset, move, params)
 
 
 def lost_in_rounding(move: jax.Array, x: jax.Array) -> jax.Array:

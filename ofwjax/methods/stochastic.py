@@ -6,10 +6,11 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from ofwjax._tree import PyTree, Scalar, pytree_class, real_like, widen
+from ofwjax._tree import PyTree, Scalar, cast_like, pytree_class, real_like, widen
 from ofwjax.linalg.products import inner
 from ofwjax.linalg.reductions import max_magnitude
-from ofwjax.linalg.trees import difference
+from ofwjax.linalg.trees import difference, toward
+from ofwjax.methods import rounding
 from ofwjax.methods.directions import Average
 from ofwjax.methods.kernel import (
     FrankWolfeState,
@@ -140,6 +141,13 @@ class ContinuousGreedy:
         # Equal small steps toward one vertex all round the same way.
         state = init_state(self.domain, params, memory, fine_steps=True)
         return state._replace(sound=state.sound | (max_magnitude(params) == 0))
+
+    def can_continue(self, state: FrankWolfeState, params: PyTree) -> jax.Array:
+        # On the way the params may be outside, but the point that they are heading for may not.
+        anchor, rounds = state.direction_state.anchor, state.count.astype(float)
+        stretch = jnp.maximum(self.horizon / jnp.maximum(rounds, 1), 1)
+        goal = toward(anchor, rounding.position(params, state.remainder), stretch)
+        return self.init(cast_like(goal, params)).sound
 
     def update(
         self, gradient: PyTree, state: FrankWolfeState, params: PyTree, **extra: Any

@@ -1,5 +1,7 @@
-"""Further gradients of the round's loss, for the methods that need more than one."""
+"""optax's extra arguments, and the further gradients that some methods take of its `value_fn`."""
 
+import functools
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -28,8 +30,35 @@ class ValueFn:
         return replace(self, matches=ours == theirs)
 
 
+def bind_value_fn(value_fn: Any, updates: PyTree, extra: dict[str, Any]) -> Any:
+    """`value_fn` as a function of the params alone. As in optax, it gets the extras it names."""
+    if isinstance(value_fn, ValueFn):
+        return value_fn.beside(updates)
+    if not callable(value_fn) or extra.keys() <= {"value", "grad", "value_fn"}:
+        return value_fn
+    named = list(inspect.signature(value_fn).parameters)[1:]
+    return functools.partial(value_fn, **{name: extra[name] for name in named if name in extra})
+
+
+def call_with_extra(function: Callable[..., Any], arguments: tuple, extra: dict[str, Any]) -> Any:
+    """`function(*arguments, **extra)`, less the extras that are named like those arguments.
+
+    A chain gives each link every extra, including those that were meant for another.
+    """
+    taken = ["self", *inspect.signature(function).parameters][: 1 + len(arguments)] if extra else ()
+    return function(*arguments, **{name: extra[name] for name in extra if name not in taken})
+
+
 def gradient_fn(value_fn: Any, params: PyTree, remedy: str = "") -> Callable[[PyTree], PyTree]:
-    """The gradient of optax's `value_fn` at any point like the params, in the working dtype.
+    """`value_and_gradient_fn`, without the value."""
+    evaluate = value_and_gradient_fn(value_fn, params, remedy)
+    return lambda x: evaluate(x)[1]
+
+
+def value_and_gradient_fn(
+    value_fn: Any, params: PyTree, remedy: str = ""
+) -> Callable[[PyTree], tuple[jax.Array, PyTree]]:
+    """optax's `value_fn` and its gradient, in the working dtype, at any point like the params.
 
     `remedy` names the method's form that needs only one gradient, if it has one.
     """
@@ -49,7 +78,12 @@ def gradient_fn(value_fn: Any, params: PyTree, remedy: str = "") -> Callable[[Py
             "optax.MultiSteps and earlier links of a chain change the gradient but not value_fn, "
             f"which this method needs to match it. Put the change in the loss, or use {remedy}."
         )
-    return lambda x: widen(conjugate(jax.grad(value_fn)(cast_like(x, params))))
+
+    def evaluate(x: PyTree) -> tuple[jax.Array, PyTree]:
+        value, gradient = jax.value_and_grad(value_fn)(cast_like(x, params))
+        return value, widen(conjugate(gradient))
+
+    return evaluate
 
 
 def _is_masked(node: Any) -> bool:

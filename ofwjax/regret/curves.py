@@ -17,6 +17,8 @@ from ofwjax.regret.intervals import (
     static_interval,
 )
 from ofwjax.regret.losses import Losses, prepare, real_dtype
+from ofwjax.runners.numbering import recall_first_round
+from ofwjax.runners.rounds import Generated
 
 
 def dynamic(
@@ -30,6 +32,7 @@ def dynamic(
     tolerance: Scalar = 0.01,
     max_steps: int = 3000,
     key: jax.Array | None = None,
+    first_round: Scalar | None = None,
 ) -> Regret:
     """An interval that holds the regret against each round's own minimiser.
 
@@ -49,6 +52,8 @@ def dynamic(
         tolerance: The width to aim for, as a share of the regret.
         max_steps: The most gradients to spend on one round.
         key: The key that `run` was given, if the stream is generated.
+        first_round: The number of a generated stream's first round. By default it is the one at
+            which a direct call of `run` began these losses, or else 0.
 
     >>> from ofwjax import sets
     >>> loss_fn = lambda x, target: jnp.sum((x - target) ** 2)
@@ -57,7 +62,7 @@ def dynamic(
     >>> regret.lower.round(2), regret.upper.round(2)
     (Array([3., 8.], dtype=float32), Array([3., 8.], dtype=float32))
     """
-    rounds = Losses(stream, key, loss_fn)
+    rounds = _rounds_of(losses, stream, key, first_round, loss_fn)
     if comparators is not None and not callable(comparators):
         check_comparator(comparators, params, rounds.rounds)
     return _measure(
@@ -76,6 +81,7 @@ def static(
     tolerance: Scalar = 0.01,
     max_steps: int = 3000,
     key: jax.Array | None = None,
+    first_round: Scalar | None = None,
 ) -> Regret:
     """An interval that holds the regret against the best fixed point of the whole horizon.
 
@@ -95,10 +101,18 @@ def static(
     """
     if comparator is not None:
         check_comparator(comparator, params)
-    rounds = Losses(stream, key, loss_fn)
+    rounds = _rounds_of(losses, stream, key, first_round, loss_fn)
     return _measure(
         static_interval, losses, rounds, domain, params, comparator, tolerance, max_steps
     )
+
+
+def _rounds_of(
+    losses: Any, stream: PyTree, key: jax.Array | None, first_round: Scalar | None, loss_fn: LossFn
+) -> Losses:
+    if first_round is None and isinstance(stream, Generated):
+        first_round = recall_first_round(jnp.asarray(losses))
+    return Losses(stream, key, first_round, loss_fn)
 
 
 def _measure(

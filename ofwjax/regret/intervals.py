@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ofwjax._compile import compiled
+from ofwjax._compile import compiled, constant
 from ofwjax._scan import scan
 from ofwjax._tree import PyTree, Scalar, cast_like, real_like
 from ofwjax.regret.losses import Losses
@@ -47,18 +47,18 @@ def dynamic_interval(
     error = rounding_error(params, rounds.width(params))
     if known is None:
         best_losses = jnp.nanmin(losses.reshape(-1, rounds.rounds), axis=0)
-        arguments = lax.stop_gradient((best_losses, domain, params, tolerance))
+        arguments = constant((best_losses, domain, params, tolerance))
         least, most = _minima(rounds, *arguments, error, max_steps)
     else:
 
-        def known_loss(_: None, t: jax.Array) -> tuple[None, jax.Array]:
+        def known_loss(_: None, t: jax.Array) -> tuple[None, tuple[jax.Array, jax.Array]]:
             batch = rounds.batch(t)
             point = known(batch) if callable(known) else jax.tree.map(lambda a: a[t], known)
             check_comparator(point, params)
-            return None, rounds.value(cast_like(point, params), batch)
+            return None, _value_and_magnitude(rounds, cast_like(point, params), batch)
 
-        _, values = scan(known_loss, None, jnp.arange(rounds.rounds, dtype=jnp.int32))
-        least, most = values - error * jnp.abs(values), values + error * jnp.abs(values)
+        _, (values, sizes) = scan(known_loss, None, jnp.arange(rounds.rounds, dtype=jnp.int32))
+        least, most = values - error * sizes, values + error * sizes
     return _regret(_accumulate(losses - most, -1), _accumulate(losses - least, 1), least, tolerance)
 
 
@@ -115,7 +115,7 @@ def static_interval(
     error = rounding_error(params, rounds.width(params))
     if known is None:
         totals = lax.stop_gradient(losses).sum(-1)
-        domain, params = lax.stop_gradient((domain, params))
+        domain, params = constant((domain, params))
 
         def allowed(bracket: Bracket) -> jax.Array:
             sizes = _distance_from_zero(totals - bracket.upper, totals - bracket.lower)
@@ -134,10 +134,17 @@ def static_interval(
         finite = jnp.isfinite(values)
         theirs = jnp.where(finite & ~(finite.all() & jnp.isnan(most)), values, jnp.nan)
     else:
-        theirs = values = rounds.values(cast_like(known, params))
-        above = below = error * jnp.cumsum(jnp.abs(values))
+        point, numbers = cast_like(known, params), jnp.arange(rounds.rounds, dtype=jnp.int32)
+        values, sizes = lax.map(
+            lambda t: _value_and_magnitude(rounds, point, rounds.batch(t)), numbers
+        )
+        theirs, above, below = values, error * jnp.cumsum(sizes), error * jnp.cumsum(sizes)
     lower, upper = _accumulate(losses - values, -1), _accumulate(losses - values, 1)
     return _regret(lower - below, upper + above, theirs, tolerance)
+
+
+def _value_and_magnitude(rounds: Losses, x: PyTree, batch: PyTree) -> tuple[jax.Array, jax.Array]:
+    return rounds.value(x, batch), rounds.magnitude(*lax.stop_gradient((x, batch)))
 
 
 def _accumulate(terms: jax.Array, sign: int) -> jax.Array:

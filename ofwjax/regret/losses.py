@@ -1,6 +1,7 @@
 """The losses of a horizon, stored or generated, as functions of a point."""
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -8,13 +9,16 @@ import jax.numpy as jnp
 from jax import lax
 
 from ofwjax._checks import check_floating
-from ofwjax._compile import compiled
-from ofwjax._scan import slice_at
-from ofwjax._tree import PyTree, as_array, is_traced, pytree_class, size, widen
+from ofwjax._compile import compiled, constant
+from ofwjax._scan import only_if, slice_at
+from ofwjax._tree import PyTree, Scalar, as_array, is_traced, pytree_class, size, widen
 from ofwjax.estimators import LossFn
 from ofwjax.linalg.trees import add, conjugate, difference
+from ofwjax.regret.rounding import with_cancellation
+from ofwjax.regret.walkers import nearest
+from ofwjax.runners.numbering import choose_first_round
 from ofwjax.runners.rounds import Generated, count_rounds, round_keys
-from ofwjax.sets import Set, as_set
+from ofwjax.sets import Set, as_set, factors
 
 _CHUNK_ENTRIES = 2**18  # what a chunk of rounds may hold, so that it stays in the cache
 _CHUNK_ROUNDS = 256
@@ -22,7 +26,7 @@ _GROUP = 32  # wide rounds that are added plainly, since a compensated sum costs
 
 
 class Linearisation(NamedTuple):
-    """A loss at a point. `magnitude` is the size of what was summed to give `value`."""
+    """A loss at a point. Its value's rounding error is in proportion to `magnitude`."""
 
     value: jax.Array
     gradient: PyTree
@@ -35,9 +39,11 @@ class Batches:
 
     stream: PyTree
     key: jax.Array | None
+    first_round: Scalar
 
     def __post_init__(self) -> None:
         count_rounds(self.stream)
+        object.__setattr__(self, "first_round", choose_first_round(self.first_round, None, True))
         if isinstance(self.stream, Generated) and self.key is None:
             raise ValueError("A generated stream needs a key: pass the one that `run` was given.")
 
@@ -49,6 +55,7 @@ class Batches:
         """Round t's batch, as `run` sees it."""
         if isinstance(self.stream, Generated):
             assert self.key is not None
+            t += self.first_round
             return self.stream.make_batch(round_keys(self.key, t)[1], t)
         return slice_at(self.stream, t)
 
@@ -73,21 +80,21 @@ class Losses(Batches):
 
     def linearise(self, x: PyTree, batch: PyTree) -> Linearisation:
         """One round's loss at x."""
-        value, gradient = jax.value_and_grad(self.value)(x, batch)
-        return Linearisation(value, conjugate(gradient), jnp.abs(value))
+        return _linearise(lambda x: self.value(x, batch), x)
+
+    def magnitude(self, x: PyTree, batch: PyTree) -> jax.Array:
+        """That of `linearise`, also for a loss that has no gradient."""
+        try:
+            return self.linearise(x, batch).magnitude
+        except (ValueError, NotImplementedError):  # what JAX raises for a missing derivative
+            return jnp.abs(self.value(x, batch))
 
     def linearise_total(self, x: PyTree) -> Linearisation:
         """The sum of all the losses at x, a chunk of rounds at a time."""
 
-        def chunk_loss(x: PyTree, first: jax.Array) -> tuple[jax.Array, jax.Array]:
-            values = self._chunk(x, first)
-            return values.sum(), jnp.abs(values).sum()
-
         def add_chunk(chunk: jax.Array, total: Linearisation) -> Linearisation:
             first = chunk * self._chunk_length(x)
-            (value, magnitude), gradient = jax.value_and_grad(chunk_loss, has_aux=True)(x, first)
-            term = Linearisation(value, conjugate(gradient), magnitude)
-            return add(total, term)
+            return add(total, _linearise(lambda x: self._chunk(x, first), x))
 
         def add_group(carry: tuple[PyTree, PyTree], first: jax.Array) -> tuple[Any, None]:
             term = lax.fori_loop(first, jnp.minimum(first + group, chunks), add_chunk, nothing)
@@ -132,23 +139,48 @@ class Losses(Batches):
         return jnp.where(numbers >= first, jax.vmap(self.value, (None, 0))(x, batches), 0)
 
 
+def _linearise(losses: Callable[[PyTree], jax.Array], x: PyTree) -> Linearisation:
+    """The sum of one or more losses at x."""
+    values, gradient, cancelled = with_cancellation(losses, x)
+    return Linearisation(values.sum(), conjugate(gradient), jnp.abs(values).sum() + cancelled)
+
+
 def real_dtype(x: PyTree) -> Any:
     """The dtype of a loss at x, which has been widened."""
     return jnp.finfo(jnp.result_type(*jax.tree.leaves(x))).dtype
 
 
 def prepare(domain: Any, params: PyTree) -> tuple[Set, PyTree]:
-    """The domain as a set, and a checked point of it in at least float32."""
+    """The domain as a set, and a point of it at or near the params, in at least float32."""
     check_floating(params)
     domain, params = as_set(domain), jax.tree.map(as_array, params)
-    feasible = _admits(domain, params)
+    feasible, exactly = _feasibility(domain, params)
     if not is_traced(feasible) and not feasible:
         raise ValueError(
             "params is outside the domain. Pass any feasible point, such as domain.start(params)."
         )
+    if is_traced(exactly) or not exactly:
+        return domain, _repaired(domain, widen(params), exactly)
     return domain, widen(params)
 
 
 @compiled
-def _admits(domain: Set, params: PyTree) -> jax.Array:
-    return domain.admits(lax.stop_gradient(params))
+def _feasibility(domain: Set, params: PyTree) -> tuple[jax.Array, jax.Array]:
+    """Whether the params will do as a start, and whether they break no constraint at all."""
+    params = lax.stop_gradient(params)
+
+    def is_inside(factor: Set, part: PyTree) -> jax.Array:
+        try:
+            return factor.violation(part) <= 0
+        except NotImplementedError:
+            return jnp.bool_(True)
+
+    inside = [is_inside(*pair) for pair in factors.split(domain, widen(params))]
+    return domain.admits(params), jnp.stack(inside).all()
+
+
+@compiled
+def _repaired(domain: Set, params: PyTree, exactly: jax.Array) -> PyTree:
+    """A start may be a little outside the domain, where the loss can be below its minimum."""
+    domain, params = constant((domain, params))
+    return only_if(~exactly, lambda x: nearest(domain, x), params)

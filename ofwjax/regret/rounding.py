@@ -1,20 +1,99 @@
-"""How far the rounding of a loss or an inner product can reach."""
+"""How far the rounding of a loss can reach.
+
+A sum's rounding error is in proportion to its terms, not to its result. So a loss that cancels
+large terms, as `x @ x - 2 * x @ t + t @ t` does, is far noisier than its value shows. To measure
+that, each sum in the loss's trace is tapped: what it cancels is weighed by the loss's derivative in
+that sum, in the backward pass that gives the gradient.
+"""
 
 import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from ofwjax._tree import PyTree
-from ofwjax.linalg.products import inner
+from ofwjax._xla import jaxprs
 from ofwjax.sets.base import epsilon
 
-
-def absolute_inner(a: PyTree, b: PyTree) -> jax.Array:
-    """The sum of `|a| |b|`, to which the rounding error of `inner(a, b)` is proportional."""
-    return inner(jax.tree.map(jnp.abs, a), jax.tree.map(jnp.abs, b))
+_SUMS = {"add", "add_any", "sub", "reduce_sum", "cumsum", "dot_general", "scatter-add"}
 
 
 def rounding_error(x: PyTree, entries: int) -> float:
     """The relative error allowed for a sum over this many entries, in the precision of x."""
     return epsilon(x) * (4 + math.sqrt(entries) / 2)
+
+
+def with_cancellation(
+    losses: Callable[[PyTree], jax.Array], x: PyTree
+) -> tuple[jax.Array, PyTree, jax.Array]:
+    """The losses at x, the gradient of their sum, and the size of the terms that cancel in it."""
+    closed = jax.make_jaxpr(losses)(x)
+
+    def tapped(x: PyTree, tally: jax.Array) -> tuple[jax.Array, jax.Array]:
+        inputs = jax.tree.leaves(x)
+        (values,) = _evaluate(closed, [True] * len(inputs), tally, *inputs)
+        return values.sum(), values
+
+    tally = jnp.zeros((), closed.out_avals[0].dtype)
+    (gradient, cancelled), values = jax.grad(tapped, (0, 1), has_aux=True)(x, tally)
+    return values, gradient, cancelled
+
+
+@jax.custom_vjp
+def _tap(value: jax.Array, cancelled: jax.Array, tally: jax.Array) -> jax.Array:
+    """`value`. Its effect on the loss, times `cancelled`, is added to the derivative in `tally`."""
+    return value
+
+
+def _tap_backward(saved: tuple[jax.Array, jax.Array], effect: jax.Array) -> tuple:
+    cancelled, tally = saved
+    weighed = jnp.abs(effect) * cancelled
+    return effect, None, jnp.where(weighed < jnp.inf, weighed, 0).sum(dtype=tally.dtype)
+
+
+_tap.defvjp(lambda value, cancelled, tally: (value, (cancelled, tally)), _tap_backward)
+
+
+def _evaluate(closed: Any, varies: list[bool], tally: jax.Array, *inputs: Any) -> list[Any]:
+    """Evaluate a jaxpr, tapping each sum that depends on an input that `varies`."""
+    varying = {variable for variable, flag in zip(closed.jaxpr.invars, varies, strict=True) if flag}
+
+    def apply(equation: jaxprs.Equation, *inputs: Any) -> list[Any]:
+        name = equation.primitive.name
+        flags = [not jaxprs.is_literal(atom) and atom in varying for atom in equation.invars]
+        if not any(flags) or name == "stop_gradient":
+            return jaxprs.bind(equation, *inputs)
+        varying.update(equation.outvars)
+        if name in ("jit", "remat2"):
+            return _evaluate(jaxprs.close(equation.params["jaxpr"]), flags, tally, *inputs)
+        if name == "cond":
+            branches = equation.params["branches"]
+            calls = [partial(_evaluate, branch, flags[1:], tally) for branch in branches]
+            if not equation.params.get("branches_platforms"):
+                return lax.switch(inputs[0], calls, *inputs[1:])
+        if name == "scan":
+            body = jaxprs.body(equation)
+            tapped = partial(_evaluate, body, [True] * len(inputs), tally)
+            return jaxprs.scan_like(equation, tapped, *inputs)
+        outputs = jaxprs.bind(equation, *inputs)
+        if name not in _SUMS or not jnp.issubdtype(outputs[0].dtype, jnp.inexact):
+            return outputs
+        return [_tap(outputs[0], _cancelled(equation, inputs, outputs[0]), tally)]
+
+    return jaxprs.replay(closed, closed.jaxpr.eqns, apply, *inputs)
+
+
+def _cancelled(equation: jaxprs.Equation, inputs: tuple, result: jax.Array) -> jax.Array:
+    """Half of the amount by which a sum's terms exceed its result, in magnitude."""
+    inputs, result = lax.stop_gradient((inputs, result))
+    sizes = [
+        jnp.abs(x).astype(x.dtype) if jnp.issubdtype(x.dtype, jnp.inexact) else x
+        for x in map(jnp.asarray, inputs)
+    ]
+    if equation.primitive.name == "sub":
+        sizes[1] = -sizes[1]
+    return jnp.maximum(jaxprs.bind(equation, *sizes)[0].real - jnp.abs(result), 0) / 2

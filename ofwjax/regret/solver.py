@@ -21,11 +21,9 @@ from jax import lax
 from ofwjax._scan import only_if
 from ofwjax._tree import PyTree, ravel, real_like
 from ofwjax.linalg import noise
-from ofwjax.linalg.products import inner
+from ofwjax.linalg.products import absolute_inner, inner
 from ofwjax.linalg.trees import along, difference, select, toward, tree_norm
 from ofwjax.regret.losses import Linearisation
-from ofwjax.regret.rounding import absolute_inner
-from ofwjax.regret.support import least
 from ofwjax.regret.walkers import Walker
 from ofwjax.sets import Set
 
@@ -162,7 +160,7 @@ class Solver:
         return select(better.upper < bracket.upper, better, bracket)
 
     def _raise_lower(self, bracket: Bracket, x: PyTree, there: Linearisation) -> Bracket:
-        lowest, size = least(self.domain, there.gradient)
+        lowest, size = self.domain.min_linear(there.gradient)
         rounding = self.error * (there.magnitude + absolute_inner(there.gradient, x) + size)
         lower = there.value - (inner(there.gradient, x) - lowest) - rounding
         better = bracket._replace(lower=lower, lower_rounding=rounding)

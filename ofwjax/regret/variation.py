@@ -12,20 +12,25 @@ from jax import lax
 from ofwjax._checks import check_count
 from ofwjax._compile import compiled
 from ofwjax._scan import scan
-from ofwjax._tree import PyTree, as_array, is_traced, widen
+from ofwjax._tree import PyTree, Scalar, as_array, is_traced, widen
 from ofwjax.estimators import Estimator, LossFn
-from ofwjax.linalg.products import inner
+from ofwjax.linalg.products import absolute_inner, inner
 from ofwjax.linalg.trees import difference, toward, tree_norm
 from ofwjax.regret.losses import Batches, Linearisation, Losses, prepare, real_dtype
-from ofwjax.regret.rounding import absolute_inner, rounding_error
+from ofwjax.regret.rounding import rounding_error
 from ofwjax.regret.solver import random_vertex, survey
-from ofwjax.regret.support import least
 from ofwjax.runners.rounds import Carry, Game, make_game
 from ofwjax.sets import Set
 
 
 def loss_variation(
-    loss_fn: LossFn, domain: Any, params: PyTree, stream: PyTree, *, key: jax.Array | None = None
+    loss_fn: LossFn,
+    domain: Any,
+    params: PyTree,
+    stream: PyTree,
+    *,
+    key: jax.Array | None = None,
+    first_round: Scalar = 0,
 ) -> jax.Array:
     """V_T exactly: the sum of `sup over the domain of |F_t(x) - F_(t-1)(x)|`.
 
@@ -41,7 +46,9 @@ def loss_variation(
     >>> loss_variation(jnp.vdot, sets.L1Ball(1.0), jnp.zeros(2), costs)
     Array([0., 2., 5.], dtype=float32)
     """
-    variation = _variation(Losses(stream, key, loss_fn), *prepare(domain, params), None)
+    variation = _variation(
+        Losses(stream, key, first_round, loss_fn), *prepare(domain, params), None
+    )
     if not is_traced(variation) and (unknown := np.isnan(variation)).any():
         raise ValueError(
             f"The loss of round {unknown.argmax()} (counted from 0) does not differ from the one "
@@ -59,13 +66,14 @@ def loss_variation_lower(
     *,
     steps: int = 16,
     key: jax.Array | None = None,
+    first_round: Scalar = 0,
 ) -> jax.Array:
     """A lower estimate of V_T, for any losses. It does not make a regret bound safe.
 
     A difference of convex losses is neither convex nor concave, so its supremum is out of reach.
     This takes the largest change met in `steps` Frank-Wolfe steps uphill and as many downhill.
     """
-    rounds = Losses(stream, key, loss_fn)
+    rounds = Losses(stream, key, first_round, loss_fn)
     return _variation(rounds, *prepare(domain, params), check_count("steps", steps))
 
 
@@ -109,7 +117,7 @@ def _affine_supremum(
     value, slope, size = change(home)
     slopes = slope, jax.tree.map(jnp.negative, slope)
     offset = value - inner(slope, home)
-    fall, rise = (-least(domain, direction)[0] for direction in slopes)
+    fall, rise = (-domain.min_linear(direction)[0] for direction in slopes)
 
     def bends_at(x: PyTree) -> jax.Array:
         there = change(x)
@@ -157,7 +165,7 @@ def gradient_variation(
     >>> gradient_variation(ofw(sets.L1Ball(1.0), 0.5), jnp.vdot, jnp.zeros(2), costs)
     Array([ 0.,  4., 13.], dtype=float32)
     """
-    rounds = Losses(stream, key, loss_fn)
+    rounds = Losses(stream, key, 0, loss_fn)
     game = make_game(opt, loss_fn, stream, key, estimator, None)
     params = jax.tree.map(as_array, params)
     variation = _gradient_variation(game, rounds, params, opt.init(params))
@@ -185,13 +193,16 @@ def _gradient_variation(game: Game, rounds: Losses, params: PyTree, state: PyTre
     return jnp.cumsum(scan(play, start, jnp.arange(rounds.rounds, dtype=jnp.int32))[1])
 
 
-def path_length(points: Any, stream: PyTree = None, *, key: jax.Array | None = None) -> jax.Array:
+def path_length(
+    points: Any, stream: PyTree = None, *, key: jax.Array | None = None, first_round: Scalar = 0
+) -> jax.Array:
     """The sum of the Euclidean distances between consecutive comparators.
 
     Args:
         points: A pytree with a leading axis of rounds; or a function of the batch, with `stream`.
         stream: The stream, if `points` is a function.
         key: The key that `run` was given, if the stream is generated.
+        first_round: The number of a generated stream's first round.
 
     >>> path_length(jnp.array([[0.0, 0.0], [3.0, 4.0], [3.0, 5.0]]))
     Array([0., 5., 6.], dtype=float32)
@@ -199,7 +210,7 @@ def path_length(points: Any, stream: PyTree = None, *, key: jax.Array | None = N
     if callable(points) == (stream is None):
         raise TypeError("Give either the points alone, or a function of the batch and the stream.")
     point_of, stream = (points, stream) if callable(points) else (widen, points)
-    return _path_length(Batches(stream, key), point_of)
+    return _path_length(Batches(stream, key, first_round), point_of)
 
 
 @compiled

@@ -133,3 +133,16 @@ class Walker(NamedTuple):
 
     def _with(self, domain: Set, tree: PyTree) -> zip:
         return zip(self.parts, factors.split(domain, tree), strict=True)
+
+
+def nearest(domain: Set, target: PyTree) -> PyTree:
+    """A point of the domain near `target`: the nearest, if its factors have projections."""
+    one = jnp.ones((), jnp.float32)
+
+    def step(_: jax.Array, walker: Walker) -> Walker:
+        gradient = difference(walker.point(target), target)
+        return walker.learn(domain, gradient).step(domain, gradient, one)
+
+    start = Walker.start(domain, domain.start(target))
+    steps = 1 if all(map(has_projection, factors.each(domain))) else 4 * _MAX_ATOMS
+    return lax.fori_loop(0, steps, step, start).point(target)

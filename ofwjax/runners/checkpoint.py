@@ -1,8 +1,11 @@
 """Checkpoints of streams and sweeps, through orbax."""
 
+import contextlib
 import os
+import sys
 import time
 import zlib
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,13 +17,13 @@ from ofwjax._checks import check_range
 from ofwjax._tree import PyTree
 from ofwjax.runners.host import from_host, to_host
 
-FORMAT = 1
+FORMAT = 2  # format 1 lacks only the fingerprint of the program; see `identity.py`
 
-TRIAL_ROUNDS = 3
+_FOLDER_NOTES = {"desktop.ini", "thumbs.db"}  # what file managers leave, beside hidden files
 
 
 class CheckpointError(ValueError):
-    """A checkpoint is damaged or belongs to another problem. It has been left as it was."""
+    """A checkpoint is damaged, in use, or from another problem. It has been left as it was."""
 
 
 @dataclass(frozen=True)
@@ -47,19 +50,62 @@ def checksum(tree: PyTree, running: int = 0) -> int:
     return running
 
 
+@contextlib.contextmanager
+def open_store(checkpoint: Checkpoint | str | os.PathLike[str] | None) -> Iterator["Store | None"]:
+    """The store in this folder, if one is given, for this writer alone."""
+    if checkpoint is None:
+        yield None
+        return
+    checkpoint = checkpoint if isinstance(checkpoint, Checkpoint) else Checkpoint(checkpoint)
+    path = Path(checkpoint.path).resolve()
+    names = (entry.name.lower() for entry in path.glob("*"))
+    strangers = {name for name in names if not name.startswith(("ofwjax_", "."))} - _FOLDER_NOTES
+    if strangers or path.is_file():
+        raise CheckpointError(f"{path} holds other files. Give checkpoints a new folder.")
+    path.mkdir(parents=True, exist_ok=True)
+    with _lock(path):
+        yield Store(path, checkpoint.every)
+
+
+@contextlib.contextmanager
+def _lock(folder: Path) -> Iterator[None]:
+    """Lock the folder itself, which adds no file, and ends with the process however that ends."""
+    if sys.platform == "win32" or jax.process_index():
+        yield
+        return
+    import fcntl
+
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        os.close(descriptor)
+        raise _in_use(folder) from None
+    except OSError:
+        pass  # some network file systems have no locks; `Store.save` still notices a collision
+    try:
+        yield
+    finally:
+        with contextlib.suppress(OSError):  # a forked data loader may keep the descriptor open
+            fcntl.flock(descriptor, fcntl.LOCK_UN)
+        os.close(descriptor)
+
+
+def _in_use(folder: Path) -> CheckpointError:
+    return CheckpointError(
+        f"Another run is writing its checkpoints to {folder}. Wait for it to end, or give each run "
+        "a folder of its own."
+    )
+
+
 class Store:
     """A folder that holds the latest complete snapshot: a dict of pytrees of arrays."""
 
-    def __init__(self, checkpoint: Checkpoint | str | os.PathLike[str]) -> None:
+    def __init__(self, path: Path, every: float | None) -> None:
         import orbax.checkpoint as ocp
 
-        checkpoint = checkpoint if isinstance(checkpoint, Checkpoint) else Checkpoint(checkpoint)
-        self._ocp, self._every = ocp, checkpoint.every
-        self.path = Path(checkpoint.path).resolve()
+        self._ocp, self.path, self._every = ocp, path, every
         self._saved_at, self._cost = time.monotonic(), 0.0
-        strangers = [p.name for p in self.path.glob("*") if not p.name.startswith("ofwjax_")]
-        if strangers or self.path.is_file():
-            raise CheckpointError(f"{self.path} holds other files. Give checkpoints a new folder.")
         options = ocp.CheckpointManagerOptions(
             max_to_keep=1, step_prefix="ofwjax", enable_async_checkpointing=False
         )
@@ -85,7 +131,10 @@ class Store:
             if leaf.size  # orbax refuses empty arrays
         }
         arrays |= {"format": np.asarray(FORMAT), "checksum": np.asarray(checksum(arrays))}
-        self._manager.save(step, args=self._ocp.args.PyTreeSave(arrays), force=True)
+        try:
+            self._manager.save(step, args=self._ocp.args.PyTreeSave(arrays), force=True)
+        except FileExistsError as error:
+            raise _in_use(self.path) from error
         self._saved_at = time.monotonic()
         self._cost = self._saved_at - began
 
@@ -98,11 +147,11 @@ class Store:
             version, expected = int(arrays.pop("format")), int(arrays.pop("checksum"))
         except Exception as error:  # orbax and tensorstore raise many kinds
             raise self.refuse("is damaged") from error
-        if version != FORMAT:
-            raise self.refuse(f"has format {version}, and this ofwjax reads format {FORMAT}")
+        if not 1 <= version <= FORMAT:
+            raise self.refuse(f"has format {version}, and this ofwjax reads up to format {FORMAT}")
         if checksum(arrays) != expected:
             raise self.refuse("is damaged")
-        return Snapshot(self, step, arrays)
+        return Snapshot(self, version, step, arrays)
 
     def refuse(self, reason: str) -> CheckpointError:
         """The error for a checkpoint that cannot be used."""
@@ -117,6 +166,7 @@ class Snapshot:
     """What a store held."""
 
     store: Store
+    format: int
     step: int
     arrays: dict[str, np.ndarray]
 
@@ -138,16 +188,6 @@ class Snapshot:
         if saved:
             raise self.foreign("shapes or dtypes")
         return jax.tree.unflatten(structure, restored)
-
-    def check_problem(self, inputs: int, probe: PyTree) -> None:
-        """Raise unless the saved checksum of the inputs, and the saved trial rounds, are these.
-
-        Functions cannot be compared, so the losses of a few trial rounds stand for them.
-        """
-        if int(self.read("inputs", inputs)) != inputs:
-            raise self.foreign("start, key, data or settings")
-        if not np.allclose(self.read("probe", probe), probe, rtol=1e-4, atol=0, equal_nan=True):
-            raise self.foreign("loss or optimiser")
 
     def foreign(self, what: str) -> CheckpointError:
         """The error for a checkpoint of another problem."""

@@ -9,7 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ofwjax._compile import compiled, in_this_context
+from ofwjax._compile import compiled
+from ofwjax._context import in_this_context
 from ofwjax._tree import PyTree, is_key
 from ofwjax.runners.host import aligned_empty
 from ofwjax.runners.rounds import count_rounds
@@ -36,9 +37,10 @@ def scan_chunks(
     once. A carry's buffers go to the next chunk: copy what must outlive that. If the iterable
     raises, all that it gave before has been yielded.
     """
-    carry = copy(carry)
+    carry, play = copy(carry), None
     for chunk, rounds in ahead(_resized(chunks, size)):
-        carry, outputs = play_chunk(carry, kernel, chunk, np.int32(rounds))
+        play = play or play_chunk.bind(carry, kernel, chunk, np.int32(rounds))
+        carry, outputs = play(carry, kernel, chunk, np.int32(rounds))
         yield Played(carry, outputs, chunk, rounds)
 
 

@@ -4,7 +4,7 @@ import functools
 import inspect
 import math
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,8 @@ from ofwjax._tree import PyTree, as_array, is_traced, pytree_class, static
 from ofwjax.estimators import Estimator, LossFn
 from ofwjax.metrics import Metrics
 from ofwjax.runners.horizon import Result, play_horizon
-from ofwjax.runners.rounds import Generated, make_game
+from ofwjax.runners.rounds import Game, Generated, make_game
+from ofwjax.runners.vetting import find_fault, spoil
 
 _RESERVED = ("seed", "params", "stream")
 
@@ -95,20 +96,21 @@ def _is_function(value: Any) -> bool:
     return inspect.isroutine(value) or isinstance(value, functools.partial)
 
 
-def _wanted(function: Callable[..., Any], names: Any, skip: int = 0) -> list[str]:
+def _wanted(function: Callable[..., Any], names: Any, skip: int = 0) -> tuple[str, ...]:
     """The grid's names that `function` takes, after its first `skip` arguments."""
     parameters = list(inspect.signature(function).parameters.values())[skip:]
     takes_any = not skip and any(p.kind is p.VAR_KEYWORD for p in parameters)
     named = {parameter.name for parameter in parameters}
-    return [name for name in names if name in named or (takes_any and name not in _RESERVED)]
+    return tuple(name for name in names if name in named or (takes_any and name not in _RESERVED))
 
 
-def _bind(
-    function: Callable[..., Any], point: dict[str, PyTree], skip: int = 0
-) -> Callable[..., Any]:
-    return functools.partial(
-        function, **{name: point[name] for name in _wanted(function, point, skip)}
-    )
+class _Wanted(NamedTuple):
+    """The grid's names that each of a sweep's functions takes."""
+
+    make_opt: tuple[str, ...]
+    loss_fn: tuple[str, ...]
+    params: tuple[str, ...]
+    make_batch: tuple[str, ...]
 
 
 @pytree_class
@@ -123,6 +125,7 @@ class Family:
     key: jax.Array | None
     estimator: Estimator | None
     metrics: Metrics | None
+    wanted: _Wanted = static(init=False)
 
     def __post_init__(self) -> None:
         if not callable(self.make_opt):
@@ -130,24 +133,21 @@ class Family:
                 "make_opt must be a function from the grid's values to an optimiser, such as "
                 "functools.partial(ofwjax.ofw, domain)."
             )
-        names = self.grid.values
-        used = {*_RESERVED, *_wanted(self.make_opt, names), *_wanted(self.loss_fn, names, 2)}
-        if _is_function(self.params):
-            used.update(_wanted(self.params, names))
-        if isinstance(self.stream, Generated):
-            used.update(_wanted(self.stream.make_batch, names, 2))
-        if unused := [name for name in names if name not in used]:
+        names, generated = self.grid.values, isinstance(self.stream, Generated)
+        wanted = _Wanted(
+            _wanted(self.make_opt, names),
+            _wanted(self.loss_fn, names, 2),
+            _wanted(self.params, names) if _is_function(self.params) else (),
+            _wanted(self.stream.make_batch, names, 2) if generated else (),
+        )
+        object.__setattr__(self, "wanted", wanted)
+        used = {name for taken in wanted for name in taken}
+        if unused := [name for name in names if name not in {*used, *_RESERVED}]:
             raise TypeError(
                 f"Nothing takes the grid's {unused}. Name each as an argument of make_opt, of "
                 f"loss_fn, of a params function or of make_batch, or use one of {_RESERVED}."
             )
-        random = self.estimator is not None or isinstance(self.stream, Generated)
-        takers = [self.make_opt, *([self.params] if _is_function(self.params) else [])]
-        if "seed" in names and not (
-            random
-            or _wanted(self.loss_fn, ["seed"], 2)
-            or any(_wanted(f, ["seed"]) for f in takers)
-        ):
+        if "seed" in names and not (self.estimator is not None or generated or "seed" in used):
             raise ValueError(
                 "The grid has seeds, but nothing is random. Pass an estimator or a Generated "
                 "stream, or take `seed` as an argument."
@@ -155,21 +155,33 @@ class Family:
 
     def play(self, index: Any, **options: Any) -> Result:
         """Run the point at a flat index. The options are those of `play_horizon`."""
+        game, params, state, stream = self._problem(index)
+        state = spoil(state, find_fault(game.opt, params, state))
+        return play_horizon(game, params, state, stream, **options)
+
+    def fault(self, index: Any) -> jax.Array:
+        """What is wrong with the optimiser of the point at a flat index."""
+        game, params, state, _ = self._problem(index)
+        return find_fault(game.opt, params, state)
+
+    def _problem(self, index: Any) -> tuple[Game, PyTree, PyTree, PyTree]:
         point = jax.tree.map(jnp.asarray, self.grid).point(index)
+
+        def bind(function: Callable[..., Any], names: tuple[str, ...]) -> Callable[..., Any]:
+            return functools.partial(function, **{name: point[name] for name in names})
+
         params = point.get("params", self.params)
-        params = _bind(params, point)() if _is_function(params) else params
+        params = bind(params, self.wanted.params)() if _is_function(params) else params
         check_floating(params)
         stream = point.get("stream", self.stream)
         if isinstance(stream, Generated):
-            stream = Generated(_bind(stream.make_batch, point, 2), stream.rounds)
+            stream = Generated(bind(stream.make_batch, self.wanted.make_batch), stream.rounds)
         key = self.key
         if "seed" in point:
-            key = (
-                jax.random.key(point["seed"])
-                if key is None
-                else jax.random.fold_in(key, point["seed"])
-            )
-        opt, loss_fn = _bind(self.make_opt, point)(), _bind(self.loss_fn, point, 2)
+            seed = point["seed"]
+            key = jax.random.key(seed) if key is None else jax.random.fold_in(key, seed)
+        opt = bind(self.make_opt, self.wanted.make_opt)()
+        loss_fn = bind(self.loss_fn, self.wanted.loss_fn)
         game = make_game(opt, loss_fn, stream, key, self.estimator, self.metrics)
         params = jax.tree.map(as_array, params)
-        return play_horizon(game, params, game.opt.init(params), stream, **options)
+        return game, params, opt.init(params), stream

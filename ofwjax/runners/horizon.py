@@ -39,7 +39,7 @@ def play_horizon(
     params: PyTree,
     state: PyTree,
     stream: PyTree,
-    first_round: jax.Array | None = None,
+    first_round: Scalar = 0,
     stop: jax.Array | None = None,
     may_scale: bool = False,
 ) -> Result:
@@ -50,8 +50,7 @@ def play_horizon(
     """
     state = jax.tree.map(jnp.asarray, state)
     length = count_rounds(stream)
-    numbers = jnp.arange(length, dtype=jnp.int32)
-    numbers += rounds_played(state) if first_round is None else first_round
+    numbers = first_round + jnp.arange(length, dtype=jnp.int32)
     scaled = may_scale and Scaled.suits(game.opt, params, state)
     iterate = Scaled.of(params) if scaled else params
     start = Carry(iterate, track_gap(state) if game.metrics else state, jnp.int32(0))
@@ -70,16 +69,6 @@ def play_horizon(
         count_unconverged(end.state) - count_unconverged(state),
         records,
     )
-
-
-def rounds_played(state: PyTree) -> jax.Array:
-    """The optimiser's outermost count, or zero if it keeps none."""
-    counts = [
-        (len(path), leaf)
-        for path, leaf in jax.tree.leaves_with_path(state)
-        if path and getattr(path[-1], "name", None) == "count"
-    ]
-    return jnp.max(min(counts, key=lambda count: count[0])[1]) if counts else jnp.int32(0)
 
 
 def count_unconverged(state: PyTree) -> jax.Array:

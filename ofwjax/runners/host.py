@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from ofwjax._compile import at_top_level
+from ofwjax._context import at_top_level
 from ofwjax._tree import PyTree, is_key
 
 _LARGE = 2**20

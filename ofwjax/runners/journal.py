@@ -3,14 +3,15 @@
 import itertools
 from collections.abc import Callable, Iterator
 from operator import itemgetter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from ofwjax._tree import PyTree
-from ofwjax.runners.checkpoint import TRIAL_ROUNDS, Snapshot, Store, checksum
+from ofwjax.runners.checkpoint import Snapshot, Store, checksum
 from ofwjax.runners.chunks import Kernel, copy, scan_chunks
+from ofwjax.runners.identity import TRIAL_ROUNDS, Identity
 from ofwjax.runners.rounds import count_rounds
 
 
@@ -36,9 +37,8 @@ class Journal:
     def __init__(self, store: Store, kernel: Kernel, start: PyTree, chunk_size: int | None) -> None:
         self.store, self.chunk_size = store, chunk_size
         self._kernel, self._start = kernel, start
-        self._inputs = checksum((kernel, start[0]))
         self._first: PyTree = None  # the first round, as a chunk
-        self._trial: PyTree = None
+        self._identity: Any = None
         self._data: list[int] = []  # a checksum for each leaf of the batches
 
     def resume(
@@ -65,17 +65,32 @@ class Journal:
             self._data = list(map(int, snapshot.read("data", self._data)))
         if snapshot:  # the same compiled code gives the same bits
             self.chunk_size = int(snapshot.read("chunk_size", 0))
-        trial = jax.tree.map(itemgetter(np.zeros(TRIAL_ROUNDS, int)), self._first)
-        outputs = next(scan_chunks(self._kernel, self._start, [trial], self.chunk_size)).outputs
-        self._trial = jax.tree.map(lambda curve: np.asarray(curve)[:TRIAL_ROUNDS], outputs[0])
+        trial = self._curves(jax.tree.map(itemgetter(np.zeros(TRIAL_ROUNDS, int)), self._first))
+        inputs = checksum((self._kernel, self._start[0]))
+        arguments = copy((self._start, self._first, np.int32(1)))
+        self._identity = Identity.of(inputs, trial[0], lambda: self._kernel(*arguments))
         if not snapshot:
             return fresh, chunks
 
-        snapshot.check_problem(self._inputs, self._trial[0])
-        history = [snapshot.read("curves", self._trial, leading_axes=1)] if curves else []
+        def replays() -> Iterator[tuple[PyTree, PyTree]]:
+            if curves:
+                again = self._curves(self._first if seeks else head[0])
+                both = snapshot.read("curves", trial, leading_axes=1), again
+                yield jax.tree.map(itemgetter(slice(min(played, len(again[0])))), both)
+
+        self._identity.check(snapshot, replays)
+        history = [snapshot.read("curves", trial, leading_axes=1)] if curves else []
         carry, unconverged = snapshot.read("carry", self._start), snapshot.read("unconverged", 0)
         progress = Progress(carry, played, history, int(unconverged))
         return progress, chunks if seeks else self._skip(chunks, snapshot)
+
+    def _curves(self, chunk: PyTree) -> PyTree:
+        """The losses and metrics of playing this chunk from the start."""
+        played = scan_chunks(self._kernel, self._start, [chunk], self.chunk_size)
+        cut = (
+            jax.tree.map(itemgetter(slice(p.rounds)), jax.device_get(p.outputs[0])) for p in played
+        )
+        return joined(list(cut))
 
     def _skip(self, chunks: Iterator[PyTree], snapshot: Snapshot) -> Iterator[PyTree]:
         remaining, rest = snapshot.step, []
@@ -97,9 +112,7 @@ class Journal:
 
     def save(self, progress: Progress) -> None:
         """Write a snapshot."""
-        snapshot = {
-            "inputs": self._inputs,
-            "probe": self._trial[0],
+        snapshot = self._identity.saved | {
             "first": self._first,
             "data": self._data,
             "chunk_size": self.chunk_size,

@@ -13,9 +13,9 @@ import numpy as np
 from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from ofwjax._compile import compiled, inspected, is_data
+from ofwjax._compile import Bound, compiled, is_data, is_tuned
+from ofwjax._context import on_cpu
 from ofwjax._tree import size
-from ofwjax._xla import on_cpu
 from ofwjax._xla.jaxprs import walk
 from ofwjax.runners.grid import Family
 from ofwjax.runners.horizon import Result
@@ -32,10 +32,7 @@ class Layout(NamedTuple):
     chunk: int
 
 
-@inspected
-def trace_point(family: Family) -> Result:
-    """One point's horizon, traced but not compiled."""
-    return family.play(jnp.int32(0))
+play_point = compiled(Family.play)
 
 
 def thread_count() -> int:
@@ -45,9 +42,8 @@ def thread_count() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def choose_layout(family: Family, memory: float) -> Layout:
-    """The fastest layout that works within `memory` bytes on each device."""
-    trace = trace_point(family)
+def choose_layout(family: Family, trace: Bound, memory: float) -> Layout:
+    """The fastest layout that works within `memory` bytes on each device, given a point's trace."""
     result, equations = trace.out_info, list(walk(trace.jaxpr.jaxpr.eqns))
     arrays = [variable.aval for equation, _ in equations for variable in equation.outvars]
     point_bytes = 3 * sum(map(_bytes, jax.tree.leaves(result)))
@@ -80,7 +76,7 @@ def _bytes(array: Any) -> int:
 
 
 @compiled
-def play_points(family: Family, lanes: int, indices: jax.Array, may_scale: bool = False) -> Result:
+def play_points(family: Family, indices: jax.Array, lanes: int, may_scale: bool = False) -> Result:
     """Play the points at these flat indices, `lanes` at a time."""
     if lanes == 1:
         return lax.map(partial(family.play, may_scale=may_scale), indices)
@@ -90,10 +86,10 @@ def play_points(family: Family, lanes: int, indices: jax.Array, may_scale: bool 
 
 
 @compiled
-def _play_on_mesh(mesh: Mesh, family: Family, lanes: int, indices: jax.Array) -> Result:
+def _play_on_mesh(family: Family, indices: jax.Array, lanes: int, mesh: Mesh) -> Result:
     """Give each device its share of the points, and every process all of the results."""
     points = PartitionSpec("points")
-    play = partial(play_points, family, lanes)
+    play = partial(play_points, family, lanes=lanes)
     results = jax.shard_map(play, mesh=mesh, in_specs=points, out_specs=points, check_vma=False)
     return lax.with_sharding_constraint(results(indices), NamedSharding(mesh, PartitionSpec()))
 
@@ -104,19 +100,18 @@ def chunk_player(family: Family, layout: Layout) -> Callable[[int], Result]:
     A chunk that passes the end of the grid repeats its last point.
     """
     last = family.grid.size - 1
-    play: Any = partial(play_points, may_scale=on_cpu())
+    program: Any = play_points
+    options: dict[str, Any] = {"lanes": layout.lanes, "may_scale": is_tuned()}
     sharding = None
     if jax.device_count() > 1:
         mesh = Mesh(np.array(jax.devices()), ("points",))
-        play, sharding = partial(_play_on_mesh, mesh), NamedSharding(mesh, PartitionSpec())
+        program, options = _play_on_mesh, {"lanes": layout.lanes, "mesh": mesh}
+        sharding = NamedSharding(mesh, PartitionSpec())
     # Copy the data to the devices once, not for each chunk.
     family = jax.tree.map(
         lambda leaf: jax.device_put(jnp.asarray(leaf), sharding) if is_data(leaf) else leaf,
         to_device(family),
     )
-
-    def play_chunk(first: int) -> Result:
-        indices = np.arange(first, first + layout.chunk * jax.device_count(), dtype=np.int32)
-        return to_host(play(family, layout.lanes, np.minimum(indices, last)))
-
-    return play_chunk
+    offsets = np.arange(layout.chunk * jax.device_count(), dtype=np.int32)
+    play = program.bind(family, offsets, **options)
+    return lambda first: to_host(play(family, np.minimum(first + offsets, last), **options))

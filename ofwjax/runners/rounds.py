@@ -11,7 +11,7 @@ from jax import lax
 
 from ofwjax._checks import check_count
 from ofwjax._scan import after
-from ofwjax._tree import PyTree, is_key, pytree_class, static
+from ofwjax._tree import PyTree, keep_dtypes, pytree_class, static
 from ofwjax.estimators import Estimator, LossFn
 from ofwjax.linalg.products import inner
 from ofwjax.linalg.reductions import max_magnitude
@@ -59,6 +59,11 @@ class Game:
     key: jax.Array | None
     make_batch: Callable[..., PyTree] | None
 
+    @property
+    def is_random(self) -> bool:
+        """Whether a round depends on its number, through a key or a generated batch."""
+        return self.estimator is not None or self.make_batch is not None
+
     def play(
         self, carry: Carry, round: tuple[jax.Array, PyTree]
     ) -> tuple[Carry, tuple[jax.Array, dict[str, PyTree]]]:
@@ -99,17 +104,12 @@ class Game:
         )
         seen = Round(params, batch, loss, gradient, new_state)
         records = {name: metric(seen) for name, metric in self.metrics.items()}
-        new_state = jax.tree.map(_keep_dtype, new_state, state)
-        return Carry(moved, new_state, good_rounds + sound.all()), (loss, records)
+        new_state = keep_dtypes(new_state, state)
+        return Carry(moved, new_state, good_rounds + sound.all().astype(jnp.int32)), (loss, records)
 
     def _estimate(self, batch: PyTree, key: Any, params: PyTree) -> PyTree:
         assert self.estimator is not None
         return self.estimator(self.loss_fn, params, batch, key)
-
-
-def _keep_dtype(new: jax.Array, old: jax.Array) -> jax.Array:
-    """Some optax states change dtype in their first update, which a scan does not allow."""
-    return new if is_key(new) else lax.convert_element_type(new, old.dtype)
 
 
 def _surrogate(

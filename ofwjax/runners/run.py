@@ -1,18 +1,19 @@
 """A whole horizon as one compiled scan."""
 
 import jax
+import numpy as np
 import optax
 
 from ofwjax._checks import check_floating
 from ofwjax._compile import compiled, is_tuned
-from ofwjax._tree import PyTree, as_array
+from ofwjax._tree import PyTree, Scalar, as_array
 from ofwjax.estimators import Estimator, LossFn
 from ofwjax.metrics import Metrics
 from ofwjax.runners.horizon import Result, play_horizon, report
 from ofwjax.runners.host import to_device
-from ofwjax.runners.rounds import count_rounds, make_game
-
-_play_horizon = compiled(play_horizon)
+from ofwjax.runners.numbering import choose_first_round, remember_first_round
+from ofwjax.runners.rounds import Game, count_rounds, make_game
+from ofwjax.runners.vetting import find_fault, raise_for, spoil
 
 
 def run(
@@ -22,13 +23,15 @@ def run(
     stream: PyTree,
     *,
     state: PyTree = None,
+    first_round: Scalar | None = None,
     key: jax.Array | None = None,
     estimator: Estimator | None = None,
     metrics: Metrics | None = None,
 ) -> Result:
     """Play every round of `stream` with any optax optimiser, in one `lax.scan`.
 
-    It compiles once for given functions and shapes, and works under `jit`, `vmap` and `grad`.
+    It compiles once for given shapes and for what the functions compute, and it works under `jit`,
+    `vmap` and `grad`.
 
     Args:
         opt: The learner.
@@ -37,13 +40,16 @@ def run(
         stream: A pytree of arrays with a leading axis of rounds; each slice is a `batch`. Or a
             `Generated` stream.
         state: An earlier result's state, to continue from.
-        key: The PRNG key of the estimator and of a generated stream. Each round folds in the
-            optimiser's count, so a run that is continued with the same key draws what an unbroken
-            one does.
+        first_round: The number of the stream's first round. By default it is the number of rounds
+            that `state` has played; give it if the optimiser does not count them.
+        key: The PRNG key of the estimator and of a generated stream. Each round folds in its
+            number, so a run that is continued with the same key draws what an unbroken one does.
         estimator: Gives the learner an estimate of the gradient; see `ofwjax.estimators`.
         metrics: Functions of a round, by name, to record; see `ofwjax.metrics`.
 
     Raises:
+        ValueError: The params or the state are outside the domain, or a link of an optax chain
+            negates the gradient before the Frank-Wolfe step or changes the step after it.
         FloatingPointError: A round made the params non-finite. Under a JAX transformation, read
             `first_bad_round` instead.
 
@@ -59,7 +65,28 @@ def run(
     game = make_game(opt, loss_fn, stream, key, estimator, metrics)
     check_floating(params)
     params = jax.tree.map(as_array, params)
-    state = opt.init(params) if state is None else state
-    result = _play_horizon(game, params, state, to_device(stream), may_scale=is_tuned())
+    first_round = choose_first_round(first_round, state, game.is_random)
+    continued = np.bool_(state is not None)
+    state = state if continued else opt.init(params)
+    stream = to_device(stream)
+    result, fault = _play(game, params, state, stream, first_round, continued, is_tuned())
+    raise_for(fault)
     report(result.first_bad_round, result.unconverged)
+    if game.make_batch is not None:
+        remember_first_round(result.losses, first_round)
     return result
+
+
+@compiled
+def _play(
+    game: Game,
+    params: PyTree,
+    state: PyTree,
+    stream: PyTree,
+    first_round: Scalar,
+    continued: Scalar,
+    may_scale: bool,
+) -> tuple[Result, jax.Array]:
+    fault = find_fault(game.opt, params, state, continued)
+    state = spoil(state, fault)
+    return play_horizon(game, params, state, stream, first_round, may_scale=may_scale), fault

@@ -7,20 +7,26 @@ from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax.tree_util import Partial
 
 from ofwjax._checks import check_count, check_floating
+from ofwjax._compile import compiled
 from ofwjax._tree import PyTree, as_array
 from ofwjax.estimators import Estimator, LossFn
 from ofwjax.metrics import Metrics, track_gap
-from ofwjax.runners.checkpoint import Checkpoint, Store
-from ofwjax.runners.chunks import copy, grouped, rounds_per_chunk, scan_chunks
-from ofwjax.runners.horizon import Result, play_horizon, report, rounds_played
+from ofwjax.runners.checkpoint import Checkpoint, open_store
+from ofwjax.runners.chunks import Played, copy, grouped, rounds_per_chunk, scan_chunks
+from ofwjax.runners.horizon import Result, play_horizon, report
 from ofwjax.runners.journal import Journal, Progress, joined
+from ofwjax.runners.numbering import choose_first_round
 from ofwjax.runners.rounds import Game, count_rounds, make_game
+from ofwjax.runners.vetting import find_fault, raise_for
 
 Source: TypeAlias = Iterable[PyTree] | Callable[[int], Iterable[PyTree]]
+
+_find_fault = compiled(find_fault)
 
 
 def run_stream(
@@ -32,6 +38,7 @@ def run_stream(
     chunked: bool = False,
     chunk_size: int | None = None,
     state: PyTree = None,
+    first_round: int | None = None,
     key: jax.Array | None = None,
     estimator: Estimator | None = None,
     metrics: Metrics | None = None,
@@ -42,7 +49,7 @@ def run_stream(
     """`run` over any Python iterable, compiled once, a chunk of rounds at a time.
 
     Args:
-        opt, loss_fn, params, state, key, estimator, metrics: As in `run`.
+        opt, loss_fn, params, state, first_round, key, estimator, metrics: As in `run`.
         batches: Yields each round's batch. On resuming from a checkpoint, the rounds already
             played are read again, checked and skipped. For a source that can seek, or cannot be
             read twice, pass a function from the first round wanted to such an iterable.
@@ -67,8 +74,10 @@ def run_stream(
     if chunk_size is not None:
         check_count("chunk_size", chunk_size)
     params = jax.tree.map(as_array, params)
-    state = opt.init(params) if state is None else state
-    start = params, track_gap(state) if metrics else state, rounds_played(state)
+    first, continued = choose_first_round(first_round, state, game.is_random), state is not None
+    state = state if continued else opt.init(params)
+    raise_for(_find_fault(opt, params, state, np.bool_(continued)))
+    start = params, track_gap(state) if metrics else state, first
     kernel = Partial(_play_chunk, game)
 
     def open_at(first_round: int) -> Iterator[PyTree]:
@@ -79,16 +88,33 @@ def run_stream(
             else grouped(items, chunk_size or rounds_per_chunk)
         )
 
-    progress = Progress(start, 0, [], 0)
-    if checkpoint is None:
-        journal, chunks = None, open_at(0)
-    else:
-        journal = Journal(Store(checkpoint), kernel, start, chunk_size)
-        progress, chunks = journal.resume(progress, open_at, seeks=callable(batches), curves=curves)
-        chunk_size = journal.chunk_size
+    progress, journal = Progress(start, 0, [], 0), None
+    with open_store(checkpoint) as store:
+        if store is None:
+            chunks = open_at(0)
+        else:
+            journal = Journal(store, kernel, start, chunk_size)
+            progress, chunks = journal.resume(progress, open_at, callable(batches), curves)
+            chunk_size = journal.chunk_size
+        played = scan_chunks(kernel, progress.carry, chunks, chunk_size)
+        carry, _, history, unconverged = _follow(played, progress, journal, curves, on_chunk)
+    report(-1, unconverged)
+    losses, records = joined(history)
+    return jax.device_put(
+        Result(carry[0], carry[1], losses, jnp.int32(-1), jnp.int32(unconverged), records)
+    )
 
+
+def _follow(
+    chunks: Iterable[Played],
+    progress: Progress,
+    journal: Journal | None,
+    curves: bool,
+    on_chunk: Callable[[Result], bool | None] | None,
+) -> Progress:
+    """Check, record, save and report each chunk as it is played."""
     carry, played, history, unconverged = progress
-    for carry, outputs, chunk, rounds in scan_chunks(kernel, progress.carry, chunks, chunk_size):
+    for carry, outputs, chunk, rounds in chunks:
         curve, first_bad_round, missed = jax.device_get(outputs)
         if first_bad_round >= 0:
             report(played + first_bad_round, 0)
@@ -103,13 +129,10 @@ def run_stream(
             Result(copy(carry[0]), copy(carry[1]), losses, first_bad_round, missed, records)
         ):
             break
+    progress = Progress(carry, played, history, unconverged)
     if journal and played:
-        journal.save(Progress(carry, played, history, unconverged))
-    report(-1, unconverged)
-    losses, records = joined(history)
-    return jax.device_put(
-        Result(carry[0], carry[1], losses, jnp.int32(-1), jnp.int32(unconverged), records)
-    )
+        journal.save(progress)
+    return progress
 
 
 def _play_chunk(game: Game, carry: PyTree, chunk: PyTree, stop: jax.Array) -> tuple[PyTree, PyTree]:

@@ -2,7 +2,7 @@
 
 import importlib.util
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
@@ -13,23 +13,28 @@ import numpy as np
 import optax
 
 from ofwjax._checks import check_range
-from ofwjax._compile import at_top_level, compiled, in_this_context
+from ofwjax._compile import Bound, compiled
+from ofwjax._context import at_top_level, in_this_context
 from ofwjax._tree import PyTree, is_key
 from ofwjax.estimators import Estimator, LossFn
 from ofwjax.metrics import Metrics
-from ofwjax.runners.checkpoint import TRIAL_ROUNDS, Checkpoint, Store, checksum
+from ofwjax.runners.checkpoint import Checkpoint, Snapshot, Store, checksum, open_store
 from ofwjax.runners.grid import Family, make_grid
 from ofwjax.runners.horizon import Result, report
 from ofwjax.runners.host import aligned_empty, from_host, to_host
+from ofwjax.runners.identity import TRIAL_ROUNDS, Identity
 from ofwjax.runners.layout import (
     Layout,
     choose_layout,
     chunk_player,
+    play_point,
     play_points,
     thread_count,
-    trace_point,
 )
 from ofwjax.runners.sweep_result import SweepResult
+from ofwjax.runners.vetting import raise_for
+
+_REPLAYED_POINTS = 4
 
 
 class _Keep(NamedTuple):
@@ -68,7 +73,8 @@ def sweep(
         curves: If False, keep each point's summaries but not its curves.
         iterates: If False, drop the final params and states.
         memory: The bytes to work in, on each device. The result that is kept comes on top.
-        progress: Show a bar. By default one appears for long work, if tqdm is installed.
+        progress: Show a bar. By default one appears for long work in a terminal or a notebook, if
+            tqdm is installed.
         checkpoint: A folder in which to save finished points, and from which to resume.
 
     >>> from ofwjax import ofw, sets
@@ -81,18 +87,22 @@ def sweep(
     check_range("memory", memory, open_low=True, remedy="It is a number of bytes.")
     family = Family(make_grid(grid), make_opt, loss_fn, params, stream, key, estimator, metrics)
     keep = _Keep(curves, iterates)
+    trace = play_point.bind(family, np.int32(0))
+    layout = choose_layout(family, trace, memory)
     if at_top_level():
-        flat = _play_on_host(family, keep, memory, progress, checkpoint)
+        with open_store(checkpoint) as store:
+            flat = _play_on_host(family, trace, layout, keep, progress, store)
+        if (flat["first_bad_round"] == 0).all():
+            raise_for(_fault(family, 0))
         report(-1, flat["unconverged"].sum())
     elif checkpoint is not None:
         raise ValueError("A sweep inside jit, vmap or grad cannot use a checkpoint.")
     else:
-        lanes = choose_layout(family, memory).lanes
-        flat = _summarise(play_points(family, lanes, jnp.arange(family.grid.size)), keep)
+        flat = _summarise(play_points(family, jnp.arange(family.grid.size), layout.lanes), keep)
     shaped = jax.tree.map(lambda x: x.reshape(family.grid.shape + x.shape[1:]), flat)
     if at_top_level():
         shaped = jax.device_put(shaped)
-        like = trace_point(family).out_info.state
+        like = trace.out_info.state
         shaped["state"] = jax.tree.map(from_host, shaped["state"], like) if iterates else None
     return SweepResult(**shaped, grid=family.grid)
 
@@ -113,12 +123,15 @@ def _summarise(results: Result, keep: _Keep) -> dict[str, PyTree]:
 
 
 def _play_on_host(
-    family: Family, keep: _Keep, memory: float, progress: bool | None, checkpoint: Any
+    family: Family,
+    trace: Bound,
+    layout: Layout,
+    keep: _Keep,
+    progress: bool | None,
+    store: Store | None,
 ) -> dict[str, PyTree]:
     """Play chunk after chunk, and gather what is kept in the host's memory."""
     size, done = family.grid.size, 0
-    layout = choose_layout(family, memory)
-    store = None if checkpoint is None else Store(checkpoint)
     snapshot = store.load() if store else None
     if snapshot:  # the same compiled code gives the same bits
         layout = Layout(*map(int, snapshot.read("layout", list(layout))))
@@ -126,7 +139,7 @@ def _play_on_host(
 
     blank = jax.tree.map(
         lambda x: (jnp if is_key(x) else np).zeros((1, *x.shape), x.dtype),
-        trace_point(family).out_info,
+        trace.out_info,
     )
     gathered = jax.tree.map(
         lambda x: aligned_empty((size, *x.shape[1:]), x.dtype), _summarise(to_host(blank), keep)
@@ -142,11 +155,12 @@ def _play_on_host(
         return last
 
     if store:
-        inputs, probe = checksum((family, family.grid.shape)), np.asarray(_trial(family))
-        identity = {"inputs": inputs, "probe": probe, "layout": list(layout)}
+        rounds = min(TRIAL_ROUNDS, trace.out_info.losses.size)
+        inputs, probe = checksum((family, family.grid.shape)), np.asarray(_trial(family, rounds))
+        identity = Identity.of(inputs, probe, lambda: family.play(jnp.int32(0)))
     if snapshot:
-        snapshot.check_problem(inputs, probe)
         done = snapshot.step
+        identity.check(snapshot, lambda: _replays(snapshot, play, keep, so_far()))
         gather(0, snapshot.read("points", so_far()))
 
     def play_and_gather(first: int) -> int:
@@ -161,16 +175,32 @@ def _play_on_host(
                 if bar is not None:
                     bar.update(done - bar.n)
                 if store and (done == size or store.due()):
-                    store.save(done, identity | {"points": so_far()})
+                    store.save(done, identity.saved | {"layout": list(layout), "points": so_far()})
     finally:
         pool.shutdown(cancel_futures=True)
     return gathered
 
 
+_fault = compiled(Family.fault)
+
+
 @compiled
-def _trial(family: Family) -> jax.Array:
-    rounds = min(TRIAL_ROUNDS, trace_point(family).out_info.losses.size)
+def _trial(family: Family, rounds: int) -> jax.Array:
     return family.play(0, stop=jnp.int32(rounds) if rounds else None).losses[:rounds]
+
+
+def _replays(
+    snapshot: Snapshot, play: Callable[[int], Result], keep: _Keep, like: PyTree
+) -> Iterator[tuple[PyTree, PyTree]]:
+    """For a few of the saved points, their curves as saved and as played again."""
+
+    def curves(points: PyTree, index: int) -> PyTree:
+        metrics = jax.tree.map(lambda x: x if keep.curves else x[:, None], points["metrics"])
+        return jax.tree.map(lambda x: x[index], (points["total_loss"][:, None], metrics))
+
+    saved = snapshot.read("points", like)
+    for index in np.unique(np.linspace(0, snapshot.step - 1, _REPLAYED_POINTS, dtype=int)).tolist():
+        yield curves(saved, index), curves(_summarise(play(index), keep), 0)
 
 
 def _progress_bar(progress: bool | None, total: int, done: int) -> AbstractContextManager[Any]:
@@ -179,4 +209,10 @@ def _progress_bar(progress: bool | None, total: int, done: int) -> AbstractConte
         return nullcontext()
     from tqdm.auto import tqdm
 
-    return tqdm(total=total, initial=done, unit="point", delay=0 if progress else 2)
+    return tqdm(
+        total=total,
+        initial=done,
+        unit="point",
+        delay=0 if progress else 2,
+        disable=False if progress else None,
+    )

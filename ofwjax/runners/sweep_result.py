@@ -1,5 +1,6 @@
 """What a sweep returns."""
 
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -12,6 +13,8 @@ if TYPE_CHECKING:
     import pandas
     import xarray
     from matplotlib.axes import Axes
+
+_REPETITIONS = ("seed", "stream")
 
 
 @pytree_class
@@ -47,12 +50,20 @@ class SweepResult:
         """The position of the lowest total loss among the points that did not fail."""
         return tuple(map(int, np.unravel_index(self._lowest(self._scores()), self.grid.shape)))
 
-    def best(self, over: tuple[str, ...] = ("seed", "stream")) -> dict[str, Any]:
+    def best(self, over: str | Iterable[str] | None = None) -> dict[str, Any]:
         """The grid's values with the lowest total loss, averaged over the axes named in `over`.
 
-        A setting that failed anywhere along those axes is out.
+        By default those are the seeds and the streams. A setting that failed anywhere along them
+        is out.
         """
-        averaged = self._averaged(over)
+        names = _REPETITIONS if over is None else (over,) if isinstance(over, str) else tuple(over)
+        averaged = self._averaged(names)
+        usable = {*_REPETITIONS, *(name for axis in averaged for name in self.grid.axes[axis])}
+        if unusable := [name for name in names if name not in usable]:
+            raise ValueError(
+                f"over must name whole axes of the grid, which are {list(self.grid.axes)}; "
+                f"got {unusable}."
+            )
         scores = self._scores().mean(averaged, keepdims=True)
         point = self.grid.point(self._lowest(np.broadcast_to(scores, self.grid.shape)))
         skipped = {name for axis in averaged for name in self.grid.axes[axis]}
@@ -95,7 +106,7 @@ class SweepResult:
         from matplotlib import colors, pyplot
 
         where = {name: index for index, names in enumerate(self.grid.axes) for name in names}
-        averaged = self._averaged(("seed", "stream"))
+        averaged = self._averaged(_REPETITIONS)
         free = sorted(
             (
                 i

@@ -10,6 +10,7 @@ import numpy as np
 
 from ofwjax._checks import check_range
 from ofwjax._tree import PyTree, Scalar, cast_like, inexact, size, widen, working_dtype
+from ofwjax.linalg.products import absolute_inner, inner
 from ofwjax.linalg.reductions import max_magnitude
 from ofwjax.lmo.arguments import one_number
 
@@ -27,8 +28,30 @@ class OracleInfo(NamedTuple):
     converged: Scalar = True
 
 
+# Each of these methods may bypass those that it stands for, to be quicker or more exact.
+_SHORTCUTS = {"oracle": ["lmo"], "min_linear": ["lmo"], "admits": ["violation", "norm"]}
+
+
+def _owner(cls: type, name: str) -> type:
+    return next(base for base in cls.__mro__ if name in vars(base))
+
+
+def _is_built_in(cls: type) -> bool:
+    return cls.__module__.startswith("ofwjax.sets.")
+
+
 class Set(abc.ABC):
     """A compact convex set. A subclass needs only `lmo`."""
+
+    def __init_subclass__(cls) -> None:
+        """A subclass that redefines its set does not inherit this library's shortcuts for it."""
+        if _is_built_in(cls):
+            return
+        for shortcut, definitions in _SHORTCUTS.items():
+            owner = _owner(cls, shortcut)
+            redefined = (hasattr(cls, d) and not _is_built_in(_owner(cls, d)) for d in definitions)
+            if _is_built_in(owner) and any(redefined):
+                setattr(cls, shortcut, getattr(Set, shortcut))
 
     @abc.abstractmethod
     def lmo(self, direction: PyTree) -> PyTree:
@@ -48,6 +71,14 @@ class Set(abc.ABC):
     def start(self, like: PyTree) -> PyTree:
         """A feasible point with the structure, shapes and dtypes of `like`."""
         return self.lmo(full_like(like, 0.0))
+
+    def min_linear(self, direction: PyTree) -> tuple[jax.Array, jax.Array]:
+        """The minimum of <direction, v> over the set, and the size of the terms that gave it.
+
+        Certificates rest on it, so a set whose oracle is only nearly exact must override it.
+        """
+        vertex = self.lmo(direction)
+        return inner(direction, vertex), absolute_inner(direction, vertex)
 
     def admits(self, x: PyTree) -> jax.Array:
         """Whether `x` is feasible to rounding. A set with no `violation` takes it on trust."""

@@ -12,6 +12,7 @@ from jax import lax
 
 from ofwjax._checks import check_range
 from ofwjax._tree import PyTree, Scalar, cast_like, pytree_class, ravel, widen
+from ofwjax.linalg.products import absolute_inner, inner, total
 from ofwjax.linalg.reductions import norm
 from ofwjax.lmo.arguments import check_finite, one_number, shapes, spread
 from ofwjax.sets.base import OracleInfo, Set, dense, epsilon
@@ -72,6 +73,11 @@ class Factored(Set):
 
     def lmo(self, direction: PyTree) -> PyTree:
         return self.each(lambda factor, part: factor.lmo(part), direction)
+
+    def min_linear(self, direction: PyTree) -> tuple[jax.Array, jax.Array]:
+        pairs = self.each(lambda factor, part: factor.min_linear(part), direction)
+        numbers = jax.tree.leaves(pairs)
+        return total(numbers[::2]), total(numbers[1::2])
 
     def violation(self, x: PyTree) -> jax.Array:
         return self._fold(jnp.maximum, "violation", x, 0.0)
@@ -189,6 +195,12 @@ class Affine(Set):
 
     def lmo(self, direction: PyTree) -> PyTree:
         return cast_like(self._outward(self.domain.lmo(widen(direction))), direction)
+
+    def min_linear(self, direction: PyTree) -> tuple[jax.Array, jax.Array]:
+        value, size = self.domain.min_linear(direction)
+        shift, scale = spread(self.shift, direction), self._scale(value)
+        value = scale * value + inner(direction, shift)
+        return value, scale * size + absolute_inner(direction, shift)
 
     def violation(self, x: PyTree) -> jax.Array:
         violation = self.domain.violation(self._inward(x))

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.tree_util import Partial
 
+from ofwjax._compile.descriptions import HostFunction
 from ofwjax._tree import PyTree, cast_like, pytree_class, static, widen
 from ofwjax.linalg.reductions import max_magnitude
 from ofwjax.lmo.arguments import check_vertex, is_leaf, nan_unless_finite
@@ -39,9 +40,13 @@ class Custom(Set):
             function = getattr(self, name)
             if not callable(function) and (function is not None or name == "lmo_fn"):
                 raise TypeError(f"{name} must be a function of one pytree, got {function!r}.")
-            if is_leaf(function) and isinstance(function, Hashable):
+            hashable = isinstance(function, Hashable)
+            if self.host and function is not None:
+                function = HostFunction(function)
+            if is_leaf(function) and hashable:
                 # As structure rather than a leaf, it lets the set be an argument of `jax.jit`.
-                object.__setattr__(self, name, Partial(function))
+                function = Partial(function)
+            object.__setattr__(self, name, function)
 
     def lmo(self, direction: PyTree) -> PyTree:
         peak = max_magnitude(direction)

@@ -7,8 +7,15 @@ from ofwjax.sets.base import Set
 from ofwjax.sets.combinators import EachLeaf, Factored, Product, is_set
 
 
+def _is_product(domain: Set) -> bool:
+    """False for a subclass of a product that has an oracle of its own."""
+    return type(domain).lmo is Factored.lmo
+
+
 def each(domain: Set) -> list[Set]:
     """The sets from which the domain is made."""
+    if not _is_product(domain):
+        return [domain]
     if isinstance(domain, EachLeaf):
         return each(domain.domain)
     if isinstance(domain, Product):
@@ -18,7 +25,7 @@ def each(domain: Set) -> list[Set]:
 
 def split(domain: Set, tree: PyTree) -> list[tuple[Set, PyTree]]:
     """Each factor that holds any of the tree's leaves, and its subtree, in the leaves' order."""
-    if not isinstance(domain, Factored):
+    if not isinstance(domain, Factored) or not _is_product(domain):
         return [(domain, tree)] if jax.tree.leaves(tree) else []
     pairs: list[tuple[Set, PyTree]] = []
     domain.each(lambda factor, part: pairs.extend(split(factor, part)), tree)

@@ -1,6 +1,7 @@
 """Sets of matrices with vertices of rank one, which Lanczos iteration finds.
 
-An array with more axes is the matrix (all other axes, last axis).
+An array with more axes is the matrix (all other axes, last axis). Lanczos finds a vertex that is
+only nearly the best, so `min_linear` takes its value from a factorisation instead.
 """
 
 import abc
@@ -25,6 +26,7 @@ from ofwjax.sets.spectra import (
     scaled_identity,
     singular_values,
     spectral_slack,
+    top_singular_value,
     within,
 )
 
@@ -82,6 +84,10 @@ class NuclearBall(_RankOneSet, Ball):
     def _factors(self, *arguments: Any, **options: Any) -> tuple[RankOne, jax.Array, jax.Array]:
         return lmo.nuclear_factors(*arguments, **options)
 
+    def min_linear(self, direction: PyTree) -> tuple[jax.Array, jax.Array]:
+        reach = self._radius(direction) * top_singular_value(as_matrix(direction))
+        return -reach, reach
+
     def norm(self, x: PyTree) -> jax.Array:
         return singular_values(as_matrix(x)).sum()
 
@@ -112,6 +118,10 @@ class Spectraplex(_RankOneSet):
 
     def _factors(self, *arguments: Any, **options: Any) -> tuple[RankOne, jax.Array, jax.Array]:
         return lmo.spectraplex_factors(*arguments, **options)
+
+    def min_linear(self, direction: PyTree) -> tuple[jax.Array, jax.Array]:
+        spectrum = self._radius(direction) * eigenvalues(as_square(direction))
+        return spectrum[0], jnp.abs(spectrum).max()
 
     def _trace_error(self, matrix: jax.Array) -> jax.Array:
         return jnp.abs(jnp.trace(matrix).real - self._radius(matrix))
@@ -144,6 +154,10 @@ class UnitSpectraplex(Spectraplex):
 
     def _factors(self, *arguments: Any, **options: Any) -> tuple[RankOne, jax.Array, jax.Array]:
         return lmo.spectraplex_factors(*arguments, slack=True, **options)
+
+    def min_linear(self, direction: PyTree) -> tuple[jax.Array, jax.Array]:
+        lowest, size = super().min_linear(direction)
+        return jnp.minimum(lowest, 0), size
 
     def _trace_error(self, matrix: jax.Array) -> jax.Array:
         return jnp.maximum(jnp.trace(matrix).real - self._radius(matrix), 0)

@@ -10,7 +10,7 @@ import numpy as np
 from ofwjax._tree import PyTree, pytree_class, real_like, static
 from ofwjax.linalg.products import matmul
 from ofwjax.linalg.reductions import max_magnitude
-from ofwjax.lmo.host import LinearProgram
+from ofwjax.lmo.polytopes import LinearProgram
 from ofwjax.sets.base import Set, slack
 
 
@@ -33,7 +33,7 @@ class Polytope(Set):
     program: LinearProgram = static(init=False, repr=False)
 
     def __post_init__(self, A: Any, b: Any, A_eq: Any, b_eq: Any) -> None:
-        object.__setattr__(self, "program", LinearProgram(A, b, A_eq, b_eq))
+        object.__setattr__(self, "program", LinearProgram.read(A, b, A_eq, b_eq))
 
     def _excess(self, x: PyTree) -> jax.Array:
         program, (vector, _) = self.program, self.program.vector(x)

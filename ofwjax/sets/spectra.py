@@ -8,7 +8,9 @@ import jax.numpy as jnp
 
 from ofwjax._scan import only_if
 from ofwjax._tree import PyTree
+from ofwjax.linalg.products import matmul
 from ofwjax.linalg.reductions import max_magnitude, safe_scale
+from ofwjax.linalg.tridiagonal import largest_eigenvalue
 from ofwjax.lmo.arguments import as_matrix, as_square, from_matrix, nan_unless_finite, rescale
 from ofwjax.sets.base import epsilon, slack
 
@@ -17,6 +19,13 @@ def singular_values(matrix: jax.Array) -> jax.Array:
     """Largest first, at any scale; NaN for a matrix that is not finite."""
     scaled, peak = rescale(matrix)
     return nan_unless_finite(peak, safe_scale(peak)) * jnp.linalg.svdvals(scaled)
+
+
+def top_singular_value(matrix: jax.Array) -> jax.Array:
+    """The largest, from the smaller Gram matrix, which loses precision only in the small ones."""
+    scaled, peak = rescale(matrix if matrix.shape[0] >= matrix.shape[1] else matrix.T)
+    top = largest_eigenvalue(matmul(scaled.conj().T, scaled))
+    return nan_unless_finite(peak, safe_scale(peak)) * jnp.sqrt(top)
 
 
 def eigenvalues(matrix: jax.Array) -> jax.Array:

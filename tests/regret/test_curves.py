@@ -12,7 +12,6 @@ from scipy.optimize import linprog
 
 import ofwjax
 from ofwjax import regret, sets
-from ofwjax.regret.support import least
 from tests.methods.test_projected import by_sorting, onto_l1, onto_nuclear
 
 pytestmark = pytest.mark.filterwarnings("error:The regret is in")
@@ -90,7 +89,7 @@ def test_certificates_do_not_trust_lanczos():
             "c": sets.Spectraplex(tolerance=0.5),
         }
     )
-    value, _ = jax.jit(least)(domain, {"a": [g, g], "b": g, "c": g})
+    value, _ = jax.jit(sets.as_set(domain).min_linear)({"a": [g, g], "b": g, "c": g})
     assert value == pytest.approx(-10 * top + g.sum() + bottom, rel=2e-6)
 
 

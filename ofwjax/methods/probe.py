@@ -1,0 +1,56 @@
+"""How a method answers a runner that looks through optax's wrappers: see `runners/vetting.py`."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from ofwjax._tree import PyTree, Scalar, cast_like, pytree_class, static
+from ofwjax.linalg import noise
+from ofwjax.linalg.products import inner
+from ofwjax.linalg.trees import times
+
+
+def pattern(like: PyTree) -> PyTree:
+    """Fixed entries between -1 and 1, which depend only on each leaf's shape."""
+    return cast_like(jax.tree.map(lambda x: 2 * noise.uniform(1, jnp.shape(x)) - 1, like), like)
+
+
+@pytree_class
+class Probe:
+    """Put in the place of a state's `sound`, it makes `update` report in place of taking a step.
+
+    Attributes:
+        step_size: The updates are this multiple of the `pattern`.
+        called: Whether the method has been called.
+        slope: The inner product of the gradient that reached it with the pattern.
+        inside: Whether it could continue from its state and the params, if `check` asked.
+    """
+
+    step_size: jax.Array
+    called: jax.Array
+    slope: jax.Array
+    inside: jax.Array
+    check: bool = static()
+
+    @staticmethod
+    def start(step_size: Scalar, check: bool) -> "Probe":
+        return Probe(
+            jnp.float32(step_size), jnp.bool_(False), jnp.float32(0), jnp.bool_(True), check
+        )
+
+    def answer(self, method: Any, gradient: PyTree, state: Any, params: PyTree) -> tuple[Any, Any]:
+        """What `update` returns."""
+        slope = inner(gradient, pattern(params)).astype(jnp.float32)
+        report = dataclasses.replace(self, called=jnp.bool_(True), slope=slope)
+        if self.check and jax.tree.leaves(params):
+            report = dataclasses.replace(report, inside=_can_continue(method, state, params))
+        return times(self.step_size, pattern(params)), state._replace(sound=report)
+
+
+def _can_continue(method: Any, state: Any, params: PyTree) -> jax.Array:
+    """A method whose state holds points of the domain says so in its own `can_continue`."""
+    if hasattr(method, "can_continue"):
+        return method.can_continue(state, params)
+    return method.init(params).sound.all()
