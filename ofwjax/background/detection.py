@@ -69,8 +69,8 @@ def _fit_lighting(model: Model, basis: jax.Array, values: jax.Array) -> tuple[ja
     def refit(_: int, fit: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         error = values - matmul(fit[0], design)
         typical = jnp.exp(jnp.log(jnp.abs(error) + 0.5).mean())  # barely moved by outliers
-        weighted = design / (1 + (error / (3 * typical)) ** 2) ** 2
-        gram = (weighted[:, None] * design).sum(-1)
+        weighted = design / (1 + (error[None] / (3 * typical)) ** 2) ** 2
+        gram = (weighted[:, None] * design[None]).sum(-1)
         return fit[0] + jnp.linalg.solve(gram + ridge, matmul(weighted, error)), typical
 
     return lax.fori_loop(0, 3, refit, (model.coefficients, jnp.float32(0)))
@@ -96,7 +96,10 @@ def play_frames(
         floor = jnp.maximum(_FLOOR * render(basis, coefficients).std(), _FRAME_SIGMAS * typical)
 
         def differs() -> jax.Array:
-            errors = (x - render(model.basis[:, c], coefficients) for c, x in enumerate(channels))
+            errors = (
+                x.astype(jnp.float32) - render(model.basis[:, c], coefficients)
+                for c, x in enumerate(channels)
+            )
             threshold = jnp.maximum(floor, _SIGMAS * model.noise)
             return mean_square(errors) > threshold**2
 

@@ -54,7 +54,8 @@ def render(basis: jax.Array, coefficients: jax.Array) -> jax.Array:
     weights = jnp.moveaxis(coefficients, -1, 0).reshape(
         RANK + 1, *coefficients.shape[:-1], *[1] * (basis.ndim - 1)
     )
-    return sum((weights[k] * basis[k] for k in range(RANK)), weights[RANK])
+    images = basis.reshape(RANK, *[1] * (coefficients.ndim - 1), *basis.shape[1:])
+    return sum((weights[k] * images[k] for k in range(RANK)), weights[RANK])
 
 
 def mean_square(channels: Iterable[jax.Array]) -> jax.Array:
@@ -82,21 +83,21 @@ def learn(model: Model, window: Window, seen: jax.Array, fraction: float) -> Mod
 
     basis, frames = sampled(model.basis), sampled(window.frames)
     colours = range(frames.shape[1])
-    errors = (render(basis[:, c], window.coefficients) - frames[:, c] for c in colours)
-    changes = (frames[0, c].astype(jnp.float32) - frames[-1, c] for c in colours)
+    errors = (render(basis[:, c], window.coefficients) - _real(frames[:, c]) for c in colours)
+    changes = (_real(frames[0, c]) - _real(frames[-1, c]) for c in colours)
     size, flicker = apart(lambda: [jnp.sqrt(mean_square(x)) for x in (errors, changes)])
     interval = PERIOD * height / count
     moving, noise, stalled = apart(
         lambda: [sampled(x) for x in (window.masks, model.noise, model.stalled)]
     )
     weight, noise, stalled = apart(
-        lambda: _weigh(size, flicker, moving, noise, stalled, seen, interval)
+        lambda: _weigh(size, flicker, moving, noise, stalled, _real(seen), interval)
     )
 
     def gradient(rows: slice) -> list[jax.Array]:
         """One array for each frame, so that their mix takes one pass and none is stored."""
         each = zip(window.coefficients, frames[..., rows, :], weight[:, rows], strict=True)
-        return [(render(basis[..., rows, :], mix) - frame) * w for mix, frame, w in each]
+        return [(render(basis[..., rows, :], mix) - _real(f)) * w[None] for mix, f, w in each]
 
     # The step adds `outer(left, image)`, the gradient's top rank-one part negated.
     left = top_singular_triplet(jnp.stack(gradient(_SOME_ROWS)).reshape(WINDOW, -1)).left
@@ -122,18 +123,23 @@ def _weigh(
     interval: float,
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Each error's weight in the loss, and the new noise and stall, for pixels seen this often."""
-    stalled = jnp.where(_mean(moving * 1.0) == 1, stalled + interval, 0)
+    stalled = jnp.where(_mean(_real(moving)) == 1, stalled + interval, 0)
     # What looks like motion for long is background after all. If it holds still, as where an
     # object of the first frame has left, it pulls with its whole error; if not, it is noise.
     steady = flicker < 0.25 * _mean(size) + noise
     settled = steady & (stalled > jnp.minimum(seen / 4, _PATIENCE))
     restless = ~steady & (stalled > jnp.clip(seen / 2, 3 * PERIOD, _PATIENCE))
-    trust, youth = jnp.where(moving & ~restless, _PULL, 1.0), interval / (seen + interval)
+    trust, youth = jnp.where(moving & ~restless[None], _PULL, 1.0), interval / (seen + interval)
     # Bounded both ways, so that the noise follows a median, which missed objects cannot inflate.
-    change = _mean(trust * jnp.clip(size - noise, -noise / 2, noise / 2 + 0.5))
+    usual = noise[None]
+    change = _mean(trust * jnp.clip(size - usual, -usual / 2, usual / 2 + 0.5))
     noise += jnp.where(restless, _RESTLESS_GAIN, jnp.maximum(_NOISE_GAIN, youth)) * change
-    weight = jnp.where(settled, 1, jnp.maximum(_GAIN, youth) * trust)
+    weight = jnp.where(settled[None], 1, jnp.maximum(_GAIN, youth) * trust)
     return weight.astype(jnp.float32), noise.astype(jnp.float32), stalled
+
+
+def _real(values: jax.Array) -> jax.Array:
+    return values.astype(jnp.float32)
 
 
 def _mean(frames: jax.Array) -> jax.Array:
@@ -159,7 +165,7 @@ def _add_term(model: Model, coefficients: jax.Array, image: jax.Array, weights: 
     use, directions = jnp.linalg.eigh(matmul(matmul(root.T, moments), root))
     use, directions = use[:0:-1], directions[:, :0:-1]
     rotation = matmul(jnp.linalg.solve(root.T, directions).T, mixing)
-    basis: Any = sum(rotation[:, k, None, None, None] * old[k] for k in range(RANK + 1))
+    basis: Any = sum(rotation[:, k, None, None, None] * old[k][None] for k in range(RANK + 1))
     latest = matmul(matmul(coefficients[-1], root), directions)
     return model._replace(
         basis=basis,

@@ -46,7 +46,7 @@ def _game(radius: jax.Array, fraction: float) -> Game:
 
 
 def _grey(frame: jax.Array) -> jax.Array:
-    return frame.mean(-1, dtype=jnp.float32)
+    return frame.astype(jnp.float32).mean(-1)
 
 
 def first_state(frame: jax.Array, fraction: float) -> State:
