@@ -12,6 +12,7 @@ import numpy as np
 from ofwjax._checks import check_range
 from ofwjax._compile import compiled
 from ofwjax.background import detection, talk
+from ofwjax.background.levels import Levels
 from ofwjax.runners.chunks import play_chunk, rounds_per_chunk, scan_chunks
 
 MAX_PIXELS = 2**25  # 8K video has fewer
@@ -36,7 +37,8 @@ def extract(frames: Any, *, fraction: float = 1.0, model: Model = "robust") -> E
     """Find what moves in each frame, from that frame and the earlier ones only.
 
     Args:
-        frames: uint8, of shape (frames, height, width) or (frames, height, width, 3).
+        frames: Of shape (frames, height, width) or (frames, height, width, 3). Integers other
+            than uint8, and floats, are mapped to uint8 by the range that their values use.
         fraction: The share of the pixels to learn from. Masks always cover them all.
         model: "talk" is the model of Kalhan et al., kept for reproduction.
 
@@ -59,6 +61,7 @@ class Extractor:
         self._model, self._fraction = model, float(fraction)
         self._state: Any = None
         self._shape: tuple[int, ...] = ()
+        self._levels = Levels()
 
     @property
     def background(self) -> np.ndarray:
@@ -87,7 +90,7 @@ class Extractor:
         return masks
 
     def stream(self, chunks: Iterable[Any]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Yield (frames, masks) in pieces of its own choosing, while the next chunk loads."""
+        """Yield (uint8 frames, masks) in pieces of its own choosing, while the next chunk loads."""
         checked = filter(len, map(self._checked, chunks))
         if (first := next(checked, None)) is None:
             return
@@ -104,20 +107,20 @@ class Extractor:
         return self._state
 
     def _checked(self, frames: Any) -> np.ndarray:
-        """The frames with a channel axis, if they are like the earlier ones."""
+        """The frames as uint8 with a channel axis, if they are like the earlier ones."""
         frames = np.asarray(frames)
         shape = frames.shape[1:]
         if len(shape) < 2 or shape[2:] not in ((), (1,), (3,)) or 0 in shape:
             raise ValueError(f"A frame must be (height, width) or (height, width, 3), got {shape}.")
-        if frames.dtype != np.uint8:
-            raise TypeError(
-                f"Frames must be uint8, got {frames.dtype}. Scale them to 0..255 first."
-            )
+        if not np.can_cast(frames.dtype, np.float64):
+            raise TypeError(f"Frames must hold integers or floats, got {frames.dtype}.")
         if shape[0] * shape[1] > MAX_PIXELS:
             raise ValueError(f"A frame may have {MAX_PIXELS:,} pixels, got {shape}. Scale it down.")
         if shape != (self._shape or shape):
             raise ValueError(f"A frame has shape {shape}, but the earlier ones had {self._shape}.")
         self._shape = shape
+        if frames.dtype != np.uint8:
+            frames = np.fromiter(map(self._levels, frames), (np.uint8, shape), len(frames))
         return frames if len(shape) == 3 else frames[..., None]
 
 

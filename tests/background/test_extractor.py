@@ -74,8 +74,8 @@ def test_the_talks_picture_is_brightened():
 
 
 def test_bad_frames_are_explained():
-    with pytest.raises(TypeError, match="uint8"):
-        extract(FRAMES / 255)
+    with pytest.raises(TypeError, match="integers or floats"):
+        extract(FRAMES[:2] * 1j)
     with pytest.raises(ValueError, match="must be"):
         extract(np.zeros((2, 8, 8, 4), np.uint8))
     with pytest.raises(ValueError, match="no background"):
