@@ -16,6 +16,7 @@ from benchmarks.completion import command
 from benchmarks.harness import Case
 from ofwjax import background
 from ofwjax.background import media
+from ofwjax.background.truth import true_masks
 
 SUBTRACTORS = {"MOG2": cv2.createBackgroundSubtractorMOG2, "KNN": cv2.createBackgroundSubtractorKNN}
 
@@ -67,9 +68,11 @@ def generated(*shape):
 
 
 def sequence(folder):
-    frames = np.stack(list(media.open_clip(folder / "input").frames))
-    paths = media.image_paths(folder / "groundtruth")
-    return frames, np.stack([media.read_image(path, "L", "A mask") for path in paths])
+    clip = media.open_clip(folder / "input")
+    frames = np.stack(list(clip.frames))
+    unscored = np.full(frames.shape[1:3], 85, np.uint8)
+    masks = true_masks(folder / "groundtruth", clip)
+    return frames, np.stack([unscored if mask is None else mask for mask in masks])
 
 
 def cases(options):

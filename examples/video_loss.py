@@ -15,6 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from matplotlib.figure import Figure
+from PIL import Image
 
 import ofwjax
 from ofwjax.background import media, talk
@@ -22,7 +23,7 @@ from ofwjax.background.talk import loss
 
 
 def load(folder):
-    return np.stack([media.read_image(path, "L", "A frame") for path in media.image_paths(folder)])
+    return np.stack([Image.fromarray(f).convert("L") for f in media.open_clip(folder).frames])
 
 
 def default_radius(frames):

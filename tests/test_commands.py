@@ -63,9 +63,9 @@ def test_background_scores_and_keeps_its_work_at_a_bad_frame(ofwjax, tmp_path):
     assert "replace the input" in ofwjax("background a/masks --out a --overwrite")
 
     Image.new("RGB", (8, 8)).save("in/f71.png")
-    assert "Frame 71 (f71.png) is 8 x 8" in ofwjax("background in --fps 12 --out a --overwrite")
-    assert len(list((tmp_path / "a/masks").iterdir())) == 70
-    with av.open("a/side_by_side.mp4") as video:
+    assert "Frame 71 (f71.png) is 8 x 8" in ofwjax("background in --fps 12 --out b")
+    assert len(list((tmp_path / "b/masks").iterdir())) == 70
+    with av.open("b/side_by_side.mp4") as video:
         assert (video.streams.video[0].average_rate, len(list(video.decode(video=0)))) == (12, 70)
 
 

@@ -74,7 +74,8 @@ def score(masks: Any, truth: Any) -> Score:
     )
     if (unknown := ~(moving | still | (truth == 85) | (truth == 170))).any():
         raise ValueError(
-            f"Ground truth must hold only 0, 50, 85, 170 and 255, got {truth[unknown][0]}."
+            f"Ground truth must hold only 0, 50, 85, 170 and 255, got {truth[unknown][0]}. "
+            "If every value but 0 is motion, pass `truth > 0`."
         )
     return Score(
         *(int(np.count_nonzero(x)) for x in (masks & moving, masks & still, ~masks & moving))

@@ -5,6 +5,7 @@ import time
 from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
+from dataclasses import dataclass, field
 from fractions import Fraction
 from pathlib import Path
 from typing import Annotated
@@ -15,9 +16,11 @@ from tqdm.auto import tqdm
 from typer import Argument, Option
 
 from ofwjax._checks import check_range
-from ofwjax._output import claim
+from ofwjax._output import claim, staged
 from ofwjax.background import Extractor, Score, media, scene, score
 from ofwjax.background.extractor import Model, frames_per_chunk
+from ofwjax.background.truth import true_masks
+from ofwjax.background.videos import SideBySide
 from ofwjax.runners.chunks import grouped
 
 _OUTPUTS = ("background.png", "masks", "side_by_side.mp4")
@@ -29,7 +32,8 @@ def background(
     source: Annotated[
         Path | None,
         Argument(
-            help="A video, or a folder of images. Without it, a generated scene.", exists=True
+            help="A video, a TIFF stack or a folder of images. Without it, a generated scene.",
+            exists=True,
         ),
     ] = None,
     truth: Annotated[
@@ -46,42 +50,80 @@ def background(
     """Separate a fixed camera's video into its background and masks of what moves."""
     extractor = Extractor(fraction=fraction, model=model)
     check_range("fps", fps, 0.01, 1000)
-    picture, folder, video = outputs = claim(out, _OUTPUTS, overwrite)
-    if {path.resolve() for path in (source, truth) if path} & {path.resolve() for path in outputs}:
+    outputs = claim(out, _OUTPUTS, overwrite)
+    inputs = [path.resolve() for path in (source, truth) if path]
+    if any(path.is_relative_to(output.resolve()) for path in inputs for output in outputs):
         raise ValueError("The output would replace the input. Choose another folder.")
     clip, truths = _inputs(source, truth)
+    run = _Run(extractor, clip, truths, clip.rate or Fraction(fps))
 
-    done, total, began = 0, Score(), time.perf_counter()
+    if not any(path.is_file() or any(path.glob("*")) for path in outputs):
+        try:
+            run.write(out)
+        finally:  # with nothing to replace, the output of a run that fails midway is kept
+            run.report(out)
+        return
     try:
+        with staged(out) as scratch:
+            run.write(scratch)
+    except (OSError, ValueError):
+        print(f"Kept the earlier output in {out}")
+        raise
+    for mask in (out / "masks").glob("[0-9]" * 6 + "*.png"):
+        if mask.stem.isdecimal() and int(mask.stem) > run.done:  # left from a longer clip
+            mask.unlink()
+    run.report(out)
+
+
+@dataclass
+class _Run:
+    """One pass over a clip, and how far it has come."""
+
+    extractor: Extractor
+    clip: media.Clip
+    truths: Iterator[np.ndarray | None]
+    rate: Fraction
+    done: int = 0
+    scored: int = 0
+    total: Score = field(default_factory=Score)
+    latest: np.ndarray = field(init=False)  # the background
+    began: float = field(default_factory=time.perf_counter)
+
+    def write(self, out: Path) -> None:
+        """Write the masks and the video as they come, and then the last background."""
+        picture, folder, video = (out / name for name in _OUTPUTS)
         with ExitStack() as stack:
-            bar = stack.enter_context(tqdm(total=clip.length, unit=" frames"))
-            for frames, masks in extractor.stream(grouped(clip.frames, frames_per_chunk)):
-                if not done:  # earlier output goes only once there is new output
+            # `disable=None` shows the bar only on a terminal.
+            bar = stack.enter_context(tqdm(total=self.clip.length, unit=" frames", disable=None))
+            for frames, masks in self.extractor.stream(grouped(self.clip.frames, frames_per_chunk)):
+                self.latest = self.extractor.background
+                if not self.done:  # a clip with no readable frame leaves nothing behind
                     folder.mkdir(parents=True, exist_ok=True)
-                    for stale in folder.glob("[0-9]" * 6 + "*.png"):
-                        stale.unlink()
-                    writer = media.SideBySide(video, clip.rate or Fraction(fps), *masks.shape[1:])
+                    stack.callback(lambda: Image.fromarray(self.latest).save(picture))
+                    writer = SideBySide(video, self.rate, *masks.shape[1:])
                     stack.enter_context(closing(writer))
-                latest = extractor.background
-                writer.write(frames, latest, masks)
+                writer.write(frames, self.latest, masks)
                 for mask in masks:
-                    done += 1
-                    Image.fromarray(mask * np.uint8(255)).save(
-                        folder / f"{done:06}.png", compress_level=1
-                    )
-                    if (true := next(truths, None)) is not None:
-                        total = total.plus(score(mask, true))
+                    path = folder / f"{self.done + 1:06}.png"
+                    Image.fromarray(mask * np.uint8(255)).save(path, compress_level=1)
+                    self.done += 1
+                    if (true := next(self.truths, None)) is not None:
+                        self.total = self.total.plus(score(mask, true))
+                        self.scored += 1
                 bar.update(len(masks))
-    finally:
-        if done:
-            Image.fromarray(latest).save(picture)
-            rate = done / (time.perf_counter() - began)
-            print(f"Wrote {', '.join(_OUTPUTS)} to {out}: {done:,} frames, {rate:,.0f} a second")
-            if truth or not source:
-                print(
-                    f"Precision {total.precision:.4f}, recall {total.recall:.4f}, "
-                    f"F-measure {total.f_measure:.4f}"
-                )
+
+    def report(self, out: Path) -> None:
+        """Print what was written, and its score."""
+        if self.done:
+            speed = self.done / (time.perf_counter() - self.began)
+            names = ", ".join(_OUTPUTS)
+            print(f"Wrote {names} to {out}: {self.done:,} frames, {speed:,.0f} a second")
+        if self.scored:
+            print(
+                f"Scored {self.scored:,} frames\n"
+                f"Precision {self.total.precision:.4f}, recall {self.total.recall:.4f}, "
+                f"F-measure {self.total.f_measure:.4f}"
+            )
 
 
 def _inputs(
@@ -102,15 +144,5 @@ def _inputs(
             truths.popleft() for _ in itertools.count()
         )
 
-    clip = media.open_clip(source)
-    paths: list[Path | None] = list(media.image_paths(truth)) if truth else []
-    if paths and len(paths) != (clip.length or len(paths)):  # truth for some frames: go by number
-        by_number = {media.number_of(path): path for path in paths if path}
-        numbers = (
-            map(media.number_of, clip.paths) if clip.paths else range(1, (clip.length or 0) + 1)
-        )
-        matched = [by_number.get(number) for number in numbers]
-        if not any(matched) or None in by_number:
-            raise ValueError(f"{truth} has {len(paths)} masks, whose numbers match no frame.")
-        paths = matched
-    return clip, (media.read_image(path, "L", "The true mask") if path else None for path in paths)
+    clip = media.open_clip(source, count=truth is not None)
+    return clip, true_masks(truth, clip) if truth else iter([])

@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 from scipy import ndimage
 
 from ofwjax.background import Extractor, clean_up, extract, media, scene, score
+from ofwjax.background.truth import true_masks
 
 SIZE = 72, 96
 FRAMES, TRUTH = map(np.stack, zip(*scene(200, *SIZE), strict=True))
@@ -103,6 +104,6 @@ def test_scoring_follows_the_published_rules():
 
 
 def test_highway(data):
-    masks = extract(np.stack(list(media.open_clip(data / "highway" / "input").frames))).masks
-    paths = media.image_paths(data / "highway" / "groundtruth")[469:]
-    assert score(masks[469:], [media.read_image(p, "L", "Mask") for p in paths]).f_measure >= 0.96
+    clip = media.open_clip(data / "highway" / "input")
+    truth = list(true_masks(data / "highway" / "groundtruth", clip))
+    assert score(extract(np.stack(list(clip.frames))).masks[469:], truth[469:]).f_measure >= 0.96
