@@ -89,8 +89,8 @@ def _features(state: State, users: jax.Array, items: jax.Array) -> jax.Array:
         ones,
         popularity / 3,
         jnp.log1p(experience) / 5 - 1,
-        experience == 0,
-        take(fit.items.counts, items) == 0,
+        (experience == 0).astype(jnp.float32),
+        (take(fit.items.counts, items) == 0).astype(jnp.float32),
         offset * (lax.rsqrt(fit.reliability(users)) - 1),
         offset * bias,
     ]
@@ -123,10 +123,11 @@ def _learn(
 ) -> State:
     fit, live = state.fit, used.astype(jnp.float32)
     target, count = fit.standardised(ratings), used.sum(dtype=jnp.int32)
+    started = (state.seen > 0).astype(jnp.float32)
     # A newcomer's first batch says more about the newcomer than about the features.
     experience = take(fit.users.gram, users)[:, 0, 0]
-    trust = live * fit.reliability(users) * (experience + 0.6) / (experience + 2) * (state.seen > 0)
-    equations = matmul(features.T * trust, jnp.column_stack([features, target]))
+    trust = live * fit.reliability(users) * (experience + 0.6) / (experience + 2) * started
+    equations = matmul(features.T * trust[None], jnp.column_stack([features, target]))
     blend = state.blend * jnp.exp(-live.sum() / _BLEND_WINDOW) + equations
 
     traits = fit.traits(items)
@@ -139,20 +140,20 @@ def _learn(
     fit = fit._replace(items=table._replace(counts=add(table.counts, items, live)))
 
     size = state.memory.users.size
-    slots = jnp.where(used, (state.seen + jnp.arange(len(users))) % size, size)
+    slots = jnp.where(used, (state.seen + jnp.arange(len(users), dtype=jnp.int32)) % size, size)
     written = (
         ring.at[slots // BLOCK, slots % BLOCK].set(values, mode="drop")
         for ring, values in zip(state.memory, (users, items, ratings), strict=True)
     )
-    low, high = state.limits
+    seen, (low, high) = state.seen + count, state.limits
     return State(
         learn_latent(fit, users, items, residual, live),
         Memory(*written),
-        _updated_moods(state.moods, users, residual * (state.seen > 0), used),
+        _updated_moods(state.moods, users, residual * started, used),
         blend,
         jnp.stack([ratings.min(where=used, initial=low), ratings.max(where=used, initial=high)]),
-        state.mean + (live * (ratings - state.mean)).sum() / (state.seen + count),
-        state.seen + count,
+        state.mean + (live * (ratings - state.mean)).sum() / seen.astype(jnp.float32),
+        seen,
         state.next_replay,
     )
 
@@ -166,14 +167,15 @@ def _updated_moods(
     position = jnp.arange(len(users))
     is_last = jnp.append((users[1:] != users[:-1]) | ~used[1:], True)
     later = lax.cummin(jnp.where(is_last, position, len(users)), reverse=True) - position
-    decays = jnp.where(used[:, None, None], jnp.float32(_MOOD_DECAYS), 1)
-    terms = jnp.stack([residual, used], -1)[:, :, None] * decays ** later[:, None, None]
+    decays = jnp.where(used[:, None, None], jnp.float32(_MOOD_DECAYS)[None, None], 1)
+    weights = decays ** later.astype(jnp.float32)[:, None, None]
+    terms = jnp.stack([residual, used.astype(jnp.float32)], -1)[:, :, None] * weights
     return add(moods.at[users].multiply(decays), users, terms)
 
 
 def _replayed(state: State) -> State:
     stored = jnp.minimum(state.seen, state.memory.users.size)
-    wait = 1 + (_REPLAY_GROWTH * stored).astype(jnp.int32)
+    wait = 1 + (_REPLAY_GROWTH * stored.astype(jnp.float32)).astype(jnp.int32)
     return state._replace(
         fit=replay(state.fit, state.memory, state.seen), next_replay=state.seen + wait
     )

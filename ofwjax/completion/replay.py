@@ -98,9 +98,8 @@ class Fit(NamedTuple):
 
     def tastes(self, users: jax.Array) -> jax.Array:
         """Each user's response to the three traits, by Cramer's rule."""
-        a, b, c = jnp.unstack(
-            take(self.users.gram, users) + jnp.diag(jnp.float32(_TASTE_RIDGE)), axis=-2
-        )
+        ridge = jnp.diag(jnp.float32(_TASTE_RIDGE))
+        a, b, c = jnp.unstack(take(self.users.gram, users) + ridge[None], axis=-2)
         adjugate = jnp.stack([jnp.cross(b, c), jnp.cross(c, a), jnp.cross(a, b)], -2)
         solution = (adjugate * take(self.users.moments, users)[..., None, :]).sum(-1)
         return solution / (a * adjugate[..., 0, :]).sum(-1, keepdims=True)
@@ -173,16 +172,18 @@ class _Replay(NamedTuple):
 def replay(fit: Fit, memory: Memory, seen: jax.Array) -> Fit:
     """One pass of alternating least squares on the offsets, then Frank-Wolfe on the residual."""
     stored = jnp.minimum(seen, memory.users.size)
-    live = (jnp.arange(memory.users.size).reshape(-1, BLOCK) < stored).astype(jnp.float32)
+    slots = jnp.arange(memory.users.size, dtype=jnp.int32).reshape(-1, BLOCK)
+    live = (slots < stored).astype(jnp.float32)
     passes = _Replay(memory.users, memory.items, live, -(-stored // BLOCK))
-    mean = (live * memory.ratings).sum() / stored
-    spread = jnp.sqrt(((live * (memory.ratings - mean)) ** 2).sum() / stored)
+    total = stored.astype(jnp.float32)
+    mean = (live * memory.ratings).sum() / total
+    spread = jnp.sqrt(((live * (memory.ratings - mean)) ** 2).sum() / total)
     counts = passes.totals(live, (len(fit.users.errors), len(fit.items.counts)))
     fit = fit._replace(
         items=fit.items._replace(counts=counts[1]),
         mean=mean,
         scale=jnp.where(spread > 1e-5 * jnp.abs(mean), spread, jnp.maximum(jnp.abs(mean), 1)),
-        usual_popularity=(counts[1] * jnp.log1p(counts[1])).sum() / stored,
+        usual_popularity=(counts[1] * jnp.log1p(counts[1])).sum() / total,
     )
     fit, residual, weight = _refit_offsets(fit, passes, fit.standardised(memory.ratings), counts[0])
     matrix, radius = _frank_wolfe(fit, passes, residual, weight, counts, seen)
@@ -202,7 +203,7 @@ def replay(fit: Fit, memory: Memory, seen: jax.Array) -> Fit:
         fit,
         residual,
     )
-    energies = jnp.stack([side.latent.squares.sum() for side in (fit.users, fit.items)]) / stored
+    energies = jnp.stack([side.latent.squares.sum() for side in (fit.users, fit.items)]) / total
     return fit._replace(ridges=_FACTOR_RIDGE * fit.noise * energies + 1e-20, radius=radius)
 
 
@@ -289,6 +290,9 @@ def _frank_wolfe(
     scaled = Factored(matrix.left * heights, matrix.right * widths)
     radius = ((scaled.left**2).sum() + (scaled.right**2).sum()) / 2  # bounds the nuclear norm
     start = passes.map(matrix.entries), radius, jnp.zeros(_STEPS + 1, jnp.float32).at[-1].set(1)
-    (_, radius, shares), vertices = lax.scan(step, start, seed + jnp.arange(_STEPS))
-    scaled, _ = scaled.plus(shares[0], Factored(vertices.left.T * shares[1:], vertices.right.T))
+    (_, radius, shares), vertices = lax.scan(
+        step, start, seed + jnp.arange(_STEPS, dtype=seed.dtype)
+    )
+    terms = Factored(vertices.left.T * shares[None, 1:], vertices.right.T)
+    scaled, _ = scaled.plus(shares[0], terms)
     return Factored(scaled.left / heights, scaled.right / widths), radius
