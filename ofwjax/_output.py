@@ -33,7 +33,7 @@ def staged(folder: Path) -> Iterator[Path]:
         files = sorted(path for path in scratch.rglob("*") if path.is_file())
         moves = {path: folder / path.relative_to(scratch) for path in files}
         for target in moves.values():
-            target.parent.mkdir(exist_ok=True)
+            target.parent.mkdir(parents=True, exist_ok=True)
             if target.is_dir():
                 raise IsADirectoryError(f"{target} is a folder, so no output was replaced.")
         for path, target in moves.items():

@@ -13,7 +13,9 @@ import numpy as np
 
 from ofwjax._checks import check_count, check_range
 from ofwjax._compile import compiled
+from ofwjax._output import staged
 from ofwjax.completion import predictor
+from ofwjax.completion.ids import Ids, as_array
 from ofwjax.completion.replay import BLOCK
 from ofwjax.runners.chunks import scan_chunks
 
@@ -39,28 +41,6 @@ class Predictions(NamedTuple):
     mean: np.ndarray
 
 
-class _Ids:
-    """Row numbers for ids, in order of first appearance. 7 and "7" are the same id."""
-
-    def __init__(self, ids: list[Any]) -> None:
-        self.ids = list(ids)
-        self._rows = {str(known): row for row, known in enumerate(ids)}
-
-    def rows(self, name: str, ids: Any, *, admit: bool) -> np.ndarray:
-        """The ids' rows. Unless admitted, unknown ids share the first spare row."""
-        given = np.asarray(ids).ravel().tolist()
-        rows = {}
-        for id_ in dict.fromkeys(given):
-            if str(id_) in ("None", "nan", "<NA>") and not isinstance(id_, str):
-                raise ValueError(f"{name} holds a missing id, {id_}. Drop or fill those rows.")
-            plain = int(id_) if isinstance(id_, float) and id_.is_integer() else id_
-            rows[id_] = self._rows.get(str(plain), len(self.ids))
-            if admit and rows[id_] == len(self.ids):
-                self._rows[str(plain)] = len(self.ids)
-                self.ids.append(plain if isinstance(plain, int) else str(plain))
-        return np.fromiter(map(rows.__getitem__, given), np.int32, len(given))
-
-
 def _room(count: int, least: int) -> int:
     """A power of two above `count`, so that growing seldom compiles again."""
     return max(2 ** count.bit_length(), least)
@@ -70,7 +50,8 @@ class RatingModel:
     """User and item offsets, a low-rank residual learned by Frank-Wolfe, and drift.
 
     It needs no rating scale, rank, radius or list of ids. Nothing is known of the ratings before
-    the first batch, so that batch is predicted as `first_guess`.
+    the first batch, so that batch is predicted as `first_guess`. The ids 7, 7.0, "7" and "7.0" are
+    one id, and "007" is another.
 
     >>> model = RatingModel()
     >>> _ = model.learn(["ann", "ann", "bo"] * 20, ["tea", "gin", "tea"] * 20, [5, 1, 4] * 20)
@@ -80,11 +61,11 @@ class RatingModel:
 
     def __init__(self, first_guess: float = 3.0) -> None:
         check_range("first_guess", first_guess, -1e15, 1e15)
-        self._users, self._items = _Ids([]), _Ids([])
+        self._users, self._items = Ids([]), Ids([])
         self._state = _blank_state(*self._sizes(self._users, self._items, 0), float(first_guess))
 
     @staticmethod
-    def _sizes(users: _Ids, items: _Ids, ratings: int) -> tuple[int, int, int]:
+    def _sizes(users: Ids, items: Ids, ratings: int) -> tuple[int, int, int]:
         return (
             _room(len(users.ids), 64),
             _room(len(items.ids), 64),
@@ -115,9 +96,9 @@ class RatingModel:
         `on_progress` is called with the number of ratings done since its last call. If this
         raises, the model is as it was.
         """
-        ratings = np.asarray(ratings, float)
-        if not (ratings.ndim == 1 and np.shape(users) == np.shape(items) == ratings.shape):
-            shapes = np.shape(users), np.shape(items), ratings.shape
+        users, items, ratings = as_array(users), as_array(items), np.asarray(ratings, float)
+        if not (ratings.ndim == 1 and users.shape == items.shape == ratings.shape):
+            shapes = users.shape, items.shape, ratings.shape
             raise ValueError(
                 f"users, items and ratings must be vectors of one length, got {shapes}."
             )
@@ -125,7 +106,7 @@ class RatingModel:
         count = len(ratings)
         batch_size = min(check_count("batch_size", batch_size), _room(count, 128))
         check_range("batch_size", batch_size, 1, MEMORY)
-        user_ids, item_ids = _Ids(self._users.ids), _Ids(self._items.ids)
+        user_ids, item_ids = Ids(self._users.ids), Ids(self._items.ids)
         columns = (
             user_ids.rows("users", users, admit=True),
             item_ids.rows("items", items, admit=True),
@@ -151,7 +132,7 @@ class RatingModel:
 
     def predict(self, users: Any, items: Any) -> np.ndarray:
         """The ratings that these users would give these items. Either may be new."""
-        users, items = np.broadcast_arrays(np.asarray(users), np.asarray(items))
+        users, items = np.broadcast_arrays(as_array(users), as_array(items))
         rows = (
             self._users.rows("users", users, admit=False),
             self._items.rows("items", items, admit=False),
@@ -184,10 +165,10 @@ class RatingModel:
         arrays: dict[str, Any] = {
             _name(key): x for key, x in jax.tree.leaves_with_path(self._state)
         }
-        partial = path.with_name(f".{path.name}.partial")
-        with partial.open("wb") as file:
+        with staged(path.parent) as scratch, (scratch / path.name).open("wb") as file:
             np.savez_compressed(file, format=FORMAT, ids=np.frombuffer(ids, np.uint8), **arrays)
-        partial.replace(path)
+            file.flush()
+            os.fsync(file.fileno())  # Otherwise a power cut could leave the new name on no data.
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "RatingModel":
@@ -197,7 +178,7 @@ class RatingModel:
             with open(path, "rb") as file, np.lib.npyio.NpzFile(file) as archive:
                 if (version := int(archive["format"])) == FORMAT:
                     ids = json.loads(archive["ids"].tobytes())
-                    model._users, model._items = _Ids(ids["users"]), _Ids(ids["items"])
+                    model._users, model._items = Ids(ids["users"]), Ids(ids["items"])
                     model._state = jax.tree.map_with_path(
                         lambda key, _: jax.device_put(archive[_name(key)]), model._state
                     )
