@@ -49,6 +49,42 @@ def test_complete_continue_and_recommend(ofwjax, tmp_path):
     assert "line 2" in ofwjax("complete r.csv --out b") and not (tmp_path / "b").exists()
 
 
+def test_a_full_disk_replaces_nothing_so_a_retry_learns_once(ofwjax, tmp_path, monkeypatch):
+    def fill_the_disk(*_, **__):
+        raise OSError(28, "No space left on device")
+
+    (tmp_path / "r.csv").write_text("ann,tea,5\nbo,gin,1\n" * 30)
+    ofwjax("complete r.csv --batch-size 10 --out m")
+    before = {path: path.read_bytes() for path in (tmp_path / "m").iterdir()}
+    again = "complete r.csv --batch-size 10 --model m/model.npz --out m --overwrite"
+    for writer in "pandas.DataFrame.to_csv", "numpy.savez_compressed":
+        with monkeypatch.context() as patch:
+            patch.setattr(writer, fill_the_disk)
+            assert "Nothing in m was replaced" in ofwjax(again)
+        assert {path: path.read_bytes() for path in (tmp_path / "m").iterdir()} == before
+    ofwjax(again)
+    assert RatingModel.load("m/model.npz").ratings_seen == 120
+
+
+@pytest.mark.parametrize("terminal", [False, True])
+def test_only_a_terminal_gets_the_ratings_bar(ofwjax, tmp_path, monkeypatch, terminal):
+    (tmp_path / "r.csv").write_text("ann,tea,5\n" * 60)
+    with (
+        (tmp_path / "errors").open("w", encoding="utf-8") as errors,
+        monkeypatch.context() as patch,
+    ):
+        patch.setattr(errors, "isatty", lambda: terminal)
+        patch.setattr(sys, "stderr", errors)
+        ofwjax("complete r.csv --batch-size 10 --out a")
+    assert bool((tmp_path / "errors").read_bytes()) == terminal
+
+
+def test_running_out_of_memory_gives_a_message(ofwjax, tmp_path, monkeypatch):
+    (tmp_path / "r.csv").write_text("ann,tea,5\n")
+    monkeypatch.setattr(pd, "read_csv", lambda *_, **__: bytearray(2**62))
+    assert "not enough memory" in ofwjax("complete r.csv --out a")
+
+
 def test_background_scores_and_keeps_its_work_at_a_bad_frame(ofwjax, tmp_path):
     for folder in "in", "truth":
         (tmp_path / folder).mkdir()

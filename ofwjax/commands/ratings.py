@@ -14,7 +14,7 @@ def complete(
     ratings: Annotated[
         Path,
         Argument(
-            help="CSV, TSV or Parquet: user, item, rating and perhaps time.",
+            help="CSV, TSV, .xlsx, .gz, .zip or Parquet: user, item, rating and perhaps time.",
             exists=True,
             dir_okay=False,
         ),
@@ -41,7 +41,10 @@ def complete(
         day_first=day_first,
         progress=True,
     )
-    report.save(out, overwrite=overwrite)
+    try:
+        report.save(out, overwrite=overwrite)
+    except OSError as error:
+        raise OSError(f"Nothing in {out} was replaced: {error}") from error
     table, rmse = report.table, report.rmse
     print(
         f"{len(table):,} ratings by {table['user'].nunique():,} users of "

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ofwjax._output import claim
+from ofwjax._output import claim, staged
 from ofwjax.completion.model import Predictions, RatingModel
 
 if TYPE_CHECKING:
@@ -53,24 +53,31 @@ class Report:
         axis.legend()
 
     def save(self, folder: str | os.PathLike[str], *, overwrite: bool = False) -> None:
-        """Write predictions.csv, learning_curve.png and model.npz."""
+        """Write predictions.csv, learning_curve.png and model.npz: all of them, or none."""
         from matplotlib.figure import Figure
 
-        predictions, curve, model = claim(Path(folder), OUTPUTS, overwrite)
-        Path(folder).mkdir(parents=True, exist_ok=True)
-        self.model.save(model, overwrite=True)
-        table = self.table[["user", "item", "rating"]].assign(prediction=self.predictions.model)
-        ids = {role: as_text(table[role]) for role in ("user", "item")}
-        table.assign(**ids).to_csv(predictions, index=False)
+        claim(Path(folder), OUTPUTS, overwrite)
+        ids = {role: as_text(self.table[role]) for role in ("user", "item")}
+        table = self.table[["user", "item", "rating"]].assign(**ids)
         figure = Figure(figsize=(7, 4), layout="constrained")
         self.plot(figure.subplots())
-        figure.savefig(curve)
+        with staged(Path(folder)) as scratch:
+            predictions, curve, model = (scratch / name for name in OUTPUTS)
+            table.assign(prediction=self.predictions.model).to_csv(predictions, index=False)
+            figure.savefig(curve)
+            self.model.save(model)
 
 
 def as_text(ids: "pandas.Series") -> "pandas.Series":
     """Ids for a CSV file: an apostrophe keeps a spreadsheet from running one as a formula."""
     text = ids.astype("string")
     return text.mask(text.str.match(r"[-=+@\t\r]") & ~text.str.fullmatch(r"-\d+"), "'" + text)
+
+
+def _shared(ids: "pandas.Series") -> np.ndarray:
+    """The ids as an array that holds one Python object for each id, not one for each rating."""
+    codes, distinct = ids.factorize()
+    return distinct.to_numpy(object)[codes]
 
 
 def complete(
@@ -85,23 +92,24 @@ def complete(
     """Predict each batch of a table of ratings, then learn from it. Needs the `apps` extra.
 
     Args:
-        ratings: A data frame, or the path of a CSV, TSV or Parquet file, with user, item, rating
-            and perhaps time. For arrays, call `RatingModel.learn`.
+        ratings: A data frame, or the path of a CSV, TSV, .xlsx or Parquet file, perhaps compressed,
+            with user, item, rating and perhaps time. For arrays, call `RatingModel.learn`.
         batch_size: How many ratings are predicted before any of them is learned.
         model: A model to continue, in place.
         columns: The names of those three or four columns, if they are unusual.
         day_first: How to read a date such as 01/02/2024, where the table leaves that open.
-        progress: Show a bar.
+        progress: Show a bar, if standard error is a terminal or this is a notebook.
     """
     from tqdm.auto import tqdm
 
     from ofwjax.completion.tables import read_ratings
 
     table, model = read_ratings(ratings, columns, day_first), model or RatingModel()
-    with tqdm(total=len(table), unit=" ratings", unit_scale=True, disable=not progress) as bar:
+    disable = None if progress else True  # With None, tqdm writes nothing to a pipe or a file.
+    with tqdm(total=len(table), unit=" ratings", unit_scale=True, disable=disable) as bar:
         predictions = model.learn(
-            table["user"],
-            table["item"],
+            _shared(table["user"]),
+            _shared(table["item"]),
             table["rating"],
             batch_size=batch_size,
             on_progress=bar.update,
