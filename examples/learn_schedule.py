@@ -29,7 +29,9 @@ def loss(x, batch):
 
 
 def schedule(knots):
-    return lambda t: jax.nn.sigmoid(jnp.interp(t, jnp.linspace(0, ROUNDS, KNOTS), knots))
+    return lambda t: jax.nn.sigmoid(
+        jnp.interp(t.astype(float), jnp.linspace(0, ROUNDS, KNOTS), knots)
+    )
 
 
 def expected_loss(knots, key):

@@ -78,6 +78,12 @@ def inexact(dtype: Any) -> np.dtype:
     return jnp.result_type(dtype if jnp.issubdtype(dtype, jnp.inexact) else float)
 
 
+def as_float(value: Any) -> jax.Array:
+    """The value as an array, which is floating even if it was an integer."""
+    value = jnp.asarray(value)
+    return value if jnp.issubdtype(value.dtype, jnp.inexact) else value.astype(float)
+
+
 def widen(tree: PyTree) -> PyTree:
     """Cast each leaf to its working dtype."""
     return jax.tree.map(lambda leaf: jnp.asarray(leaf, working_dtype(leaf)), tree)

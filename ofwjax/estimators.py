@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax.tree_util import Partial
 
 from ofwjax._checks import check_range
-from ofwjax._tree import PyTree, Scalar, real_like
+from ofwjax._tree import PyTree, Scalar, as_float
 from ofwjax.linalg import noise
 
 LossFn: TypeAlias = Callable[[PyTree, PyTree], jax.Array]
@@ -29,10 +29,12 @@ def _random_entries(
     fraction: Scalar, loss_fn: LossFn, params: PyTree, batch: PyTree, key: jax.Array
 ) -> PyTree:
     leaves, structure = jax.tree.flatten(jax.grad(loss_fn)(params, batch))
+    fraction = as_float(fraction)
     weight = jnp.where((fraction > 0) & (fraction <= 1), 1 / fraction, jnp.nan)
+    share = jnp.asarray(fraction, jnp.float32)
     seeds = jax.random.bits(key, (len(leaves),), jnp.uint32)
     sampled = [
-        g * (real_like(weight, g) * (noise.uniform(seed, g.shape) < fraction))
+        g * jnp.where(noise.uniform(seed, g.shape) < share, weight, 0).astype(g.dtype)
         for g, seed in zip(leaves, seeds, strict=True)
     ]
     return jax.tree.unflatten(structure, sampled)

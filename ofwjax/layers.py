@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import optax
 
 from ofwjax._checks import check_range
-from ofwjax._tree import PyTree, Scalar, is_traced, pytree_class, static, widen
+from ofwjax._tree import PyTree, Scalar, as_float, is_traced, pytree_class, static, widen
 from ofwjax.linalg.trees import times, tree_norm
 from ofwjax.lmo.arguments import one_number
 from ofwjax.methods import kernel
@@ -134,7 +134,7 @@ class _Rescaled:
         self, gradient: PyTree, state: kernel.FrankWolfeState, params: PyTree, **extra: Any
     ) -> tuple[PyTree, kernel.FrankWolfeState]:
         rate = self.learning_rate
-        rate = jnp.asarray(rate(state.count) if callable(rate) else rate)
+        rate = as_float(rate(state.count) if callable(rate) else rate)
 
         def shorten(factor: Set, way: PyTree, direction: PyTree) -> PyTree:
             if isinstance(factor, Factored):

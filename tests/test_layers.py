@@ -35,6 +35,7 @@ def test_radii_are_multiples_of_the_initial_norms():
 
 
 @pytest.mark.parametrize("whole_layer", [False, True])
+@pytest.mark.usefixtures("standard_promotion")
 def test_constrained_parts_take_frank_wolfe_steps_and_the_rest_adam(whole_layer):
     ball = sets.LinfBall(5.0)
     domains = {"conv": None, "dense": ball if whole_layer else {"kernel": ball, "bias": None}}
@@ -53,7 +54,8 @@ def test_each_factor_gets_its_own_step_size(rescale):
     updates = first_update(opt, dict.fromkeys(radii, x), dict.fromkeys(radii, g))
     for name, radius in radii.items():
         way = -radius * g / 5 - x
-        step_size = 0.1 / (2 * radius) if rescale == "diameter" else 0.5 / np.linalg.norm(way)
+        # The averaged gradient is rho times the first gradient, so its length is 0.5.
+        step_size = 0.1 / (2 * radius) if rescale == "diameter" else 0.05 / np.linalg.norm(way)
         assert_allclose(updates[name], min(step_size, 1) * way, rtol=1e-5)
 
 

@@ -60,10 +60,12 @@ BODIES = {
     "thin products": lambda x: x * (ROW @ jnp.tile(x[:50], 100) + COLUMN[:, 0] @ COLUMN) / 5e3,
     "a wide column": lambda x: x + (COLUMN @ x[:1])[:90],
     "the gradient of a long product": lambda x: x + jax.grad(bend)(jnp.tile(x, 60))[:90],
-    "row sums": lambda x: x + ((MATRIX * x) ** 2).sum(1).mean() / 1e3,
-    "column sums": lambda x: jnp.sin((MATRIX * x).sum(0)),
-    "a whole sum": lambda x: x / optax.huber_loss(MATRIX, x + 0 * MATRIX).sum() * 1e3,
-    "an unused result": lambda x: x + lax.reduce((MATRIX * x, MATRIX), (0.0, 0.0), add, [0])[0],
+    "row sums": lambda x: x + ((MATRIX * x[None]) ** 2).sum(1).mean() / 1e3,
+    "column sums": lambda x: jnp.sin((MATRIX * x[None]).sum(0)),
+    "a whole sum": lambda x: x / optax.huber_loss(MATRIX, x[None] + 0 * MATRIX).sum() * 1e3,
+    "an unused result": lambda x: (
+        x + lax.reduce((MATRIX * x[None], MATRIX), (0.0, 0.0), add, [0])[0]
+    ),
     "a loop from constants": lambda x: lax.while_loop(
         lambda s: s[1] & (s[0].sum() < 1e3), lambda s: (2 * s[0] + s[2], False, 7), (x, True, 1)
     )[0],

@@ -26,7 +26,7 @@ def step_size(count):
 
 
 def rho(count):
-    return (count + 2.0) ** (-2 / 3)
+    return (count.astype(float) + 2) ** (-2 / 3)
 
 
 def experiment(side=200, rounds=10_000, settings=SETTINGS):

@@ -32,7 +32,7 @@ def loss(estimates, batch):
 
 def network_regret(round):
     """The agents' mean excess of the whole network's expected loss, which the target minimises."""
-    return jnp.mean((round.params - round.batch[0]) ** 2 @ MEASURED.mean(axis=0))
+    return jnp.mean((round.params - round.batch[0][None]) ** 2 @ MEASURED.mean(axis=0))
 
 
 def experiment(rounds=1000, seeds=5):

@@ -21,7 +21,17 @@ from ofwjax._xla import jaxprs
 
 # The code of these packages reads no variable that a user changes. So one of their functions is
 # known by its code and its closure, with no need to trace it.
-_PACKAGES = {"abc", "builtins", "collections", "functools", "jax", "jaxlib", "numpy", "ofwjax", "optax"}
+_PACKAGES = {
+    "abc",
+    "builtins",
+    "collections",
+    "functools",
+    "jax",
+    "jaxlib",
+    "numpy",
+    "ofwjax",
+    "optax",
+}
 _FOLDERS = tuple(
     os.path.dirname(path) + os.sep
     for path in (jax.__file__, optax.__file__, os.path.dirname(__file__))

@@ -19,6 +19,7 @@ from ofwjax._xla.jaxprs import ClosedJaxpr, Equation
 
 BLOCK = 256
 LONG = 2048  # the length from which passes over memory are what a round costs
+SHORTEST_ROW, LONGEST_ROW = 32, 8192  # the rows of a matrix that are summed in one loop each
 
 
 def _is_sum(terms: Any) -> bool:
@@ -67,7 +68,9 @@ def merge_reductions(closed: ClosedJaxpr) -> ClosedJaxpr:
     """The same program, with the long reductions in each loop body merged."""
     if closed.effects or not _has_long_sum(closed):
         return closed
-    flat = jaxprs.retrace(closed, partial(_flatten, jaxprs.remembering(jaxprs.bind), closed))
+    flat = jaxprs.retrace(
+        closed, lambda *xs: _flatten(jaxprs.remembering(jaxprs.bind), closed, *xs)
+    )
     steps = _in_stages(jaxprs.needed(flat.jaxpr))
     return jaxprs.retrace(flat, partial(jaxprs.replay, flat, steps, _take_step))
 
@@ -79,7 +82,10 @@ def _is_long_sum(equation: Equation) -> bool:
     if total.dtype not in (jnp.float32, jnp.float64) or terms.size < LONG:
         return False
     if terms.ndim > 1:
-        return terms.ndim - 1 in equation.params.get("axes", ()) and 32 <= terms.shape[-1] <= 8192
+        return (
+            terms.ndim - 1 in equation.params.get("axes", ())
+            and SHORTEST_ROW <= terms.shape[-1] <= LONGEST_ROW
+        )
     alike = all(v.aval.dtype == total.dtype and v.aval.ndim == 1 for v in equation.invars)
     return alike and not total.shape
 

@@ -29,7 +29,7 @@ class State(NamedTuple):
 
 def loss(x: jax.Array, frame: jax.Array) -> jax.Array:
     """`|frame - x|^2 + |x|^2 / 2`."""
-    return jnp.sum((frame - x) ** 2 + x**2 / 2)
+    return jnp.sum((frame.astype(x.dtype) - x) ** 2 + x**2 / 2)
 
 
 def default_radius(frame: PyTree) -> jax.Array:

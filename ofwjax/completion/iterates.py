@@ -45,7 +45,7 @@ class Factored(NamedTuple):
         )
         u, values, vt = Factored(left, right).svd()
         root = jnp.sqrt(values[:rank])
-        return Factored(u[:, :rank] * root, vt[:rank].T * root), values[rank:].sum()
+        return Factored(u[:, :rank] * root[None], vt[:rank].T * root[None]), values[rank:].sum()
 
 
 class Dense(NamedTuple):

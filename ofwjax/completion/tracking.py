@@ -22,7 +22,7 @@ from ofwjax.completion.averages import (
 from ofwjax.completion.batches import checked_batches, checked_indices
 from ofwjax.completion.entries import take
 from ofwjax.completion.iterates import Dense, Factored
-from ofwjax.linalg.products import dot
+from ofwjax.linalg.products import dot, multiply
 from ofwjax.linalg.spectral import TOLERANCE
 from ofwjax.methods.kernel import pull
 from ofwjax.methods.rates import Rate, choose_rate, rate_at
@@ -203,7 +203,7 @@ def _track(
             average, decay, shares, left, right = carry
             slot, (rows, cols, values, weights) = inputs
             count = state.rounds + slot
-            recent = (take(left, rows) * shares * take(right, cols)).sum(-1)
+            recent = (take(left, rows) * shares[None] * take(right, cols)).sum(-1)
             error = decay * state.iterate.entries(rows, cols) + recent - values.astype(dtype)
             weighted = error = jnp.where(jnp.isnan(values), 0, error)
             if weights is not None:
@@ -213,12 +213,12 @@ def _track(
             average = average.blend(rate_at(rho, count).astype(dtype), rows, cols, 2 * weighted)
             direction = average.operator((height, width))
             vertex, _, info = domain.oracle(direction, count.astype(jnp.uint32))
-            step = (pull(info.magnitude) * rate_at(step_size, count)).astype(dtype)
+            step = pull(info.magnitude) * rate_at(step_size, count).astype(dtype)
 
-            shares = jnp.where(jnp.arange(block) == slot, step, (1 - step) * shares)
+            shares = jnp.where(slots == slot, step, (1 - step) * shares)
             left = lax.dynamic_update_index_in_dim(left, vertex.left, slot, 1)
             right = lax.dynamic_update_index_in_dim(right, vertex.right, slot, 1)
-            sound = jnp.isfinite(step * domain.radius) & (domain.radius >= 0)
+            sound = jnp.isfinite(multiply(step, domain.radius)) & (domain.radius >= 0)
             carry = average, (1 - step) * decay, shares, left, right
             return carry, (dot(weighted, error), sound, ~info.converged)
 
@@ -227,7 +227,7 @@ def _track(
         start = state.average, jnp.ones((), dtype), *aside
         slots = jnp.arange(block, dtype=jnp.int32)
         (average, decay, shares, left, right), records = scan(play, start, (slots, batches), length)
-        iterate, dropped = state.iterate.plus(decay, Factored(left * shares, right))
+        iterate, dropped = state.iterate.plus(decay, Factored(left * shares[None], right))
         moved = TrackState(
             iterate, average, state.rounds + length, state.radius, state.discarded + dropped
         )

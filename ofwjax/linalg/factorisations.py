@@ -8,7 +8,7 @@ import functools
 import jax
 import jax.numpy as jnp
 
-from ofwjax.linalg.products import matmul
+from ofwjax.linalg.products import matmul, multiply
 
 
 def _adjoint(matrix: jax.Array) -> jax.Array:
@@ -28,7 +28,7 @@ def _damped_reciprocal(gap: jax.Array, spectrum: jax.Array) -> jax.Array:
 def _singular_pairs(matrix: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
     """The thin SVD, with the left vectors of zero singular values set to zero."""
     left, values, right = jnp.linalg.svd(matrix, full_matrices=False)
-    return jnp.where(values > jnp.finfo(values.dtype).eps * values[0], left, 0), values, right
+    return jnp.where(values[None] > jnp.finfo(values.dtype).eps * values[0], left, 0), values, right
 
 
 @jax.custom_jvp
@@ -42,9 +42,10 @@ def polar_factor(matrix: jax.Array) -> jax.Array:
 def _polar_factor_jvp(primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
     (left, values, right), (change,) = _singular_pairs(*primals), tangents
     inside = _product(_adjoint(left), change, _adjoint(right))
-    rotation = (inside - _adjoint(inside)) * _damped_reciprocal(values[:, None] + values, values)
-    inverse = _damped_reciprocal(values, values)
-    new_left = (matmul(change, _adjoint(right)) - matmul(left, inside)) * inverse
+    sums = values[:, None] + values[None]
+    rotation = multiply(inside - _adjoint(inside), _damped_reciprocal(sums, values))
+    inverse = _damped_reciprocal(values, values).astype(left.dtype)
+    new_left = (matmul(change, _adjoint(right)) - matmul(left, inside)) * inverse[None]
     new_right = inverse[:, None] * (matmul(_adjoint(left), change) - matmul(inside, right))
     tangent = matmul(matmul(left, rotation) + new_left, right) + matmul(left, new_right)
     return matmul(left, right), tangent
@@ -61,6 +62,6 @@ def lowest_projector(matrix: jax.Array, k: int) -> jax.Array:
 def _lowest_projector_jvp(k: int, primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
     values, vectors = jnp.linalg.eigh(*primals, symmetrize_input=False)
     low, high = vectors[:, :k], vectors[:, k:]
-    weights = _damped_reciprocal(values[:k] - values[k:, None], values)
+    weights = _damped_reciprocal(values[None, :k] - values[k:, None], values).astype(low.dtype)
     half = _product(high, weights * _product(_adjoint(high), *tangents, low), _adjoint(low))
     return matmul(low, _adjoint(low)), half + _adjoint(half)

@@ -18,7 +18,7 @@ from jax import lax
 
 from ofwjax._context import on_cpu, per_platform
 from ofwjax.linalg.operators import Matvec
-from ofwjax.linalg.products import dot, matmul
+from ofwjax.linalg.products import divide, dot, matmul, multiply
 from ofwjax.linalg.reductions import unit
 from ofwjax.linalg.tridiagonal import LooplessTridiagonal, Top, Tridiagonal
 
@@ -75,13 +75,13 @@ def lanczos(
     def step(krylov: _Krylov) -> _Krylov:
         basis, current, previous, matrix, norm = krylov
         alpha, beta, k = matrix
-        image = matvec(current) - beta[k] * previous
+        image = matvec(current) - multiply(previous, beta[k])
         diagonal = dot(current, image)
-        image -= diagonal * current
+        image -= multiply(current, diagonal)
         length = jnp.sqrt(dot(image, image))
         return _Krylov(
             lax.dynamic_update_index_in_dim(basis, current, k, 0),
-            image / jnp.where(length > 0, length, 1),
+            divide(image, jnp.where(length > 0, length, 1)),
             current,
             type(matrix)(
                 lax.dynamic_update_index_in_dim(alpha, diagonal, k, 0),

@@ -55,7 +55,7 @@ def _among_bucket_ends(values: jax.Array, budget: jax.Array) -> tuple[tuple, jax
     # A scatter adds one term after another, which loses digits over a long run of them.
     excess = excess.at[-1].set(jnp.where(buckets == _BUCKETS - 1, values, 0).sum())
     crowded = counts[:-1].max() > _CROWD
-    ends, sums = jnp.cumsum(counts), jnp.cumsum(counts * low + excess)
+    ends, sums = jnp.cumsum(counts), jnp.cumsum(counts.astype(low.dtype) * low + excess)
     spent = budget[ends - 1]
     best = argmax_magnitude(jnp.where(counts > 0, sums / spent, 0))
 
@@ -65,7 +65,7 @@ def _among_bucket_ends(values: jax.Array, budget: jax.Array) -> tuple[tuple, jax
         return jnp.pad(totals[:-1], (1, 0))
 
     at_high = excess / (high - low)
-    chord = before(spent) + at_high / counts * (spent - before(spent))
+    chord = before(spent) + at_high / counts.astype(low.dtype) * (spent - before(spent))
     bar = (1 + _SLACK) * entry(sums, best) / entry(spent, best)
     beaten = (counts > 1) & (before(sums) + at_high * high > bar * chord)
     # Among equal largest values, the first alone may be as good as all of them.

@@ -6,13 +6,23 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ofwjax._tree import PyTree, promote, widen
+from ofwjax._tree import PyTree, Scalar, promote, widen
 
 
 def matmul(a: jax.Array, b: jax.Array) -> jax.Array:
     """`a @ b`. Accelerators round the inputs unless told not to; on the CPU, saying so is slow."""
     exact = functools.partial(jnp.matmul, precision="highest")
     return lax.platform_dependent(a, b, cpu=jnp.matmul, default=exact)
+
+
+def multiply(x: jax.Array, factor: Scalar) -> jax.Array:
+    """`x * factor` in the dtype of x, which may be complex where the factor is real."""
+    return x * jnp.asarray(factor, x.dtype)
+
+
+def divide(x: jax.Array, divisor: Scalar) -> jax.Array:
+    """`x / divisor` in the dtype of x."""
+    return x / jnp.asarray(divisor, x.dtype)
 
 
 def dot(a: jax.Array, b: jax.Array) -> jax.Array:

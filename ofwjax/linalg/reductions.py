@@ -12,9 +12,9 @@ import jax.numpy as jnp
 from jax import lax
 
 from ofwjax._context import on_cpu, per_platform
-from ofwjax._tree import PyTree, widen
+from ofwjax._tree import PyTree, promote, widen
 from ofwjax._xla.one_pass import BLOCK, LONG, reduce_blocks, reduce_rows
-from ofwjax.linalg.products import dot
+from ofwjax.linalg.products import divide, dot, multiply
 
 _FEW = 16  # up to here one scalar loop is quicker than two vectorised ones
 
@@ -73,7 +73,7 @@ def max_magnitude(tree: PyTree) -> jax.Array:
     for leaf in jax.tree.leaves(widen(tree)):
         key = _first_max(leaf.ravel(), _magnitude_key)[0] if leaf.size else None
         if key is not None:
-            largest = jnp.maximum(largest, lax.bitcast_convert_type(key, leaf.real.dtype))
+            largest = jnp.maximum(*promote(largest, lax.bitcast_convert_type(key, leaf.real.dtype)))
     return largest
 
 
@@ -86,14 +86,14 @@ def safe_scale(magnitude: jax.Array) -> jax.Array:
 def norm(x: jax.Array) -> jax.Array:
     """The Euclidean norm, at any scale, with derivative zero at zero."""
     scale = safe_scale(max_magnitude(x))
-    squared = dot(x / scale, x / scale)
+    squared = dot(divide(x, scale), divide(x, scale))
     return jnp.where(squared == 0, 0.0, scale * jnp.sqrt(jnp.where(squared == 0, 1.0, squared)))
 
 
 def unit(x: jax.Array) -> jax.Array:
     """`x` over its Euclidean norm, for `x` of moderate scale. Zero stays zero."""
     squared = dot(x, x)
-    return x * jnp.where(squared == 0, 0.0, lax.rsqrt(jnp.where(squared == 0, 1.0, squared)))
+    return multiply(x, jnp.where(squared == 0, 0, lax.rsqrt(jnp.where(squared == 0, 1, squared))))
 
 
 def entry(vector: jax.Array, index: jax.Array) -> jax.Array:

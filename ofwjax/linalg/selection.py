@@ -67,7 +67,9 @@ def sorted_magnitudes(x: jax.Array) -> jax.Array:
 
 def _down_to(values: jax.Array, level: jax.Array, last: jax.Array) -> jax.Array:
     """The entries above `level`, and those at it up to index `last`."""
-    return (values > level) | ((values == level) & (negated_positions(values.size) >= -last))
+    return (values > level) | (
+        (values == level) & (negated_positions(values.size) >= -last.astype(jnp.int32))
+    )
 
 
 def _raise_bar(

@@ -14,7 +14,7 @@ from ofwjax._tree import Scalar, widen
 from ofwjax.linalg import noise
 from ofwjax.linalg.lanczos import FLOOR, lanczos
 from ofwjax.linalg.operators import Matvec, Operator, as_operator
-from ofwjax.linalg.products import dot, matmul
+from ofwjax.linalg.products import divide, dot, matmul, multiply
 from ofwjax.linalg.reductions import max_magnitude, safe_scale, unit
 from ofwjax.linalg.squaring import by_squaring
 
@@ -61,7 +61,7 @@ def top_eigenpair(
         solve = partial(by_squaring, tolerance=tolerance * FLOOR, definite=False)
     else:
         solve = partial(lanczos, tolerance=tolerance, dimension=size, max_steps=max_steps)
-    vector, converged = _top_eigenvector(lambda v: operator.matvec(v) / scale, start, solve)
+    vector, converged = _top_eigenvector(lambda v: divide(operator.matvec(v), scale), start, solve)
     value = dot(vector, operator.matvec(vector))
     return Eigenpair(value, vector, converged)
 
@@ -94,13 +94,13 @@ def top_singular_triplet(
         probe = lax.stop_gradient(operator.rmatvec(_random_unit(seed, rows, operator.dtype)))
         scale = safe_scale(max_magnitude(probe))
         gram = partial(_gram_product, operator, scale)
-        start = unit(probe / scale)
+        start = unit(divide(probe, scale))
     if small:
         solve = partial(by_squaring, tolerance=tolerance, definite=True)
     else:
         solve = partial(lanczos, tolerance=tolerance, dimension=rows, max_steps=max_steps)
     short, converged = _top_eigenvector(gram, start, solve)
-    image = operator.matvec(short) / scale
+    image = divide(operator.matvec(short), scale)
     long = unit(image)
     left, right = (short, long) if wide else (long, short)
     return SingularTriplet(left, scale * dot(long, image), right, converged)
@@ -125,7 +125,7 @@ def _scaled_gram(matrix: jax.Array, wide: bool) -> tuple[jax.Array, jax.Array]:
 
     def scaled_first() -> tuple[jax.Array, jax.Array]:
         scale = safe_scale(max_magnitude(matrix))
-        return gram(matrix / scale), scale
+        return gram(divide(matrix, scale)), scale
 
     if not on_cpu():
         return scaled_first()
@@ -135,13 +135,13 @@ def _scaled_gram(matrix: jax.Array, wide: bool) -> tuple[jax.Array, jax.Array]:
     moderate = (size > 1e-20) & (size < 1e20)
     return lax.cond(
         moderate,
-        lambda: (plain / jnp.where(moderate, size, 1), jnp.sqrt(size)),
+        lambda: (divide(plain, jnp.where(moderate, size, 1)), jnp.sqrt(size)),
         scaled_first,
     )
 
 
 def _gram_product(operator: Operator, scale: jax.Array, vector: jax.Array) -> jax.Array:
-    return operator.rmatvec(operator.matvec(vector) / scale) / scale
+    return divide(operator.rmatvec(divide(operator.matvec(vector), scale)), scale)
 
 
 def _random_unit(seed: Scalar, size: int, dtype: Any) -> jax.Array:
@@ -159,7 +159,7 @@ def _top_eigenvector(
 
     def residual(vector: jax.Array) -> jax.Array:
         image = matvec(vector)
-        return image - dot(vector, image) * vector
+        return image - multiply(vector, dot(vector, image))
 
     vector, converged = lax.custom_root(residual, start, solve, _damped_solve, has_aux=True)
     return vector, converged > 0
@@ -173,7 +173,7 @@ def _damped_solve(jacobian: Matvec, target: jax.Array) -> jax.Array:
         probe = apply(_random_unit(0, target.size, target.dtype))
         ridge = 4 * eps * (1 + dot(probe, probe))
         solution, _ = jax.scipy.sparse.linalg.cg(
-            lambda v: apply(apply(v)) + ridge * v, target, tol=eps**0.75, maxiter=1000
+            lambda v: apply(apply(v)) + multiply(v, ridge), target, tol=eps**0.75, maxiter=1000
         )
         return apply(solution)
 

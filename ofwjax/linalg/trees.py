@@ -1,9 +1,10 @@
-"""Pytrees as vectors. A scalar takes each leaf's real dtype, so that it promotes none."""
+"""Pytrees as vectors. A scalar takes each leaf's dtype, so that it promotes none."""
 
 import jax
 import jax.numpy as jnp
 
-from ofwjax._tree import PyTree, Scalar, ravel, real_like
+from ofwjax._tree import PyTree, Scalar, ravel
+from ofwjax.linalg.products import multiply
 from ofwjax.linalg.reductions import norm
 
 
@@ -19,7 +20,7 @@ def difference(a: PyTree, b: PyTree) -> PyTree:
 
 def times(scalar: Scalar, tree: PyTree) -> PyTree:
     """`scalar * tree`."""
-    return jax.tree.map(lambda leaf: real_like(scalar, leaf) * leaf, tree)
+    return jax.tree.map(lambda leaf: multiply(leaf, scalar), tree)
 
 
 def along(point: PyTree, way: PyTree, step_size: Scalar) -> PyTree:

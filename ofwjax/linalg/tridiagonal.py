@@ -47,7 +47,7 @@ class Tridiagonal(NamedTuple):
         return lax.while_loop(lambda b: b[1] - b[0] > width, halve, (low, high))[0]
 
     def _padded(self, fill: jax.Array) -> tuple[jax.Array, jax.Array]:
-        used = jnp.arange(self.alpha.size) < self.size
+        used = jnp.arange(self.alpha.size, dtype=jnp.int32) < self.size
         return jnp.where(used, self.alpha, fill), jnp.where(used, self.beta[:-1], 0)
 
     def top(self, last: Top, norm: jax.Array, resolution: float) -> Top:
@@ -98,11 +98,11 @@ class LooplessTridiagonal(Tridiagonal):
 
     def growth(self, shift: jax.Array) -> jax.Array:
         # The polynomials' recurrence, as a triangular system. Its unused rows give zero.
-        used = jnp.arange(self.alpha.size) < self.size
+        used = jnp.arange(self.alpha.size, dtype=jnp.int32) < self.size
         identity = jnp.eye(self.alpha.size, dtype=shift.dtype)
         rows = jnp.where(used[:, None], self._dense(fill=shift) - shift * identity, 0)
         system = jnp.tril(jnp.roll(rows, -1, axis=1), -1)
-        system += identity * jnp.where(used, self.beta[1:], 1)
+        system += jnp.diag(jnp.where(used, self.beta[1:], 1))
         values = jax.scipy.linalg.solve_triangular(system, -rows[:, 0], lower=True)
         return 1 + jnp.sum(jnp.where(jnp.isnan(values), jnp.inf, values**2))  # NaN is overflow
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from ofwjax._checks import check_count, check_range
 from ofwjax._tree import PyTree, Scalar, cast_like, is_traced, real_like, widen
+from ofwjax.linalg.products import divide
 from ofwjax.linalg.reductions import max_magnitude, safe_scale
 
 
@@ -23,7 +24,7 @@ def rescale(direction: jax.Array) -> tuple[jax.Array, jax.Array]:
     A non-finite direction becomes zero, so that no solver can spin on it.
     """
     largest = max_magnitude(direction)
-    return jnp.where(jnp.isfinite(largest), direction / safe_scale(largest), 0), largest
+    return jnp.where(jnp.isfinite(largest), divide(direction, safe_scale(largest)), 0), largest
 
 
 def one_number(name: str, value: Scalar, like: Any, *, positive: bool = False) -> jax.Array:

@@ -25,7 +25,7 @@ def birkhoff(direction: PyTree, radius: Scalar = 1.0) -> PyTree:
     """
     check_real("The Birkhoff polytope", direction)
     cost, peak = rescale(lax.stop_gradient(as_square(direction)))
-    chosen = assign(cost) == jnp.arange(len(cost))[:, None]
+    chosen = assign(cost)[None] == jnp.arange(len(cost), dtype=jnp.int32)[:, None]
     vertex = jnp.where(chosen, one_number("radius", radius, cost), 0)
     return from_matrix(nan_unless_finite(peak, vertex), direction)
 
@@ -103,7 +103,9 @@ def cheapest_path(direction: PyTree, dag: Dag, radius: Scalar) -> PyTree:
         best = jnp.min(arrivals + entry(costs, node))
         return lax.dynamic_update_index_in_dim(distance, best, node, 0)
 
-    distance = jnp.where(jnp.arange(len(incoming)) == source, 0, jnp.inf).astype(cost.dtype)
+    distance = jnp.where(jnp.arange(len(incoming), dtype=jnp.int32) == source, 0, jnp.inf).astype(
+        cost.dtype
+    )
     distance = lax.fori_loop(source + 1, sink + 1, settle, distance)
     choices = jnp.argmin(distance[before] + costs, axis=1, keepdims=True)
     last_edge = jnp.take_along_axis(incoming, choices, axis=1)[:, 0]

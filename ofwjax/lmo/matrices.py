@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from ofwjax._tree import PyTree, Scalar
 from ofwjax.linalg import noise
 from ofwjax.linalg.operators import Operator
+from ofwjax.linalg.products import multiply
 from ofwjax.linalg.reductions import max_magnitude
 from ofwjax.linalg.spectral import TOLERANCE, top_eigenpair, top_singular_triplet
 from ofwjax.lmo.arguments import (
@@ -29,7 +30,7 @@ class RankOne(NamedTuple):
 
     def dense(self) -> jax.Array:
         """The matrix itself."""
-        return self.left[:, None] * self.right.conj()
+        return self.left[:, None] * self.right.conj()[None]
 
 
 def nuclear_factors(
@@ -42,7 +43,7 @@ def nuclear_factors(
     """
     left, value, right, converged = top_singular_triplet(direction, **options)
     length = nan_unless_finite(value, -one_number("radius", radius, left))
-    return RankOne(length * left, right), value, converged
+    return RankOne(multiply(left, length), right), value, converged
 
 
 def nuclear_ball(
@@ -82,7 +83,7 @@ def spectraplex_factors(
     trace = one_number("radius", radius, vector)
     trace = nan_unless_finite(magnitude, jnp.where(value > 0, trace, 0) if slack else trace)
     # Equal factors make the vertex symmetric to the last bit.
-    factor = vector * jnp.where(trace == 0, 0, jnp.sqrt(jnp.where(trace == 0, 1, trace)))
+    factor = multiply(vector, jnp.where(trace == 0, 0, jnp.sqrt(jnp.where(trace == 0, 1, trace))))
     return RankOne(factor, factor), magnitude, converged
 
 

@@ -1,9 +1,11 @@
 """Oracles for the sets of matrices that bound an operator norm. Their vertices are dense."""
 
 import jax
+import jax.numpy as jnp
 
 from ofwjax._tree import PyTree, Scalar
 from ofwjax.linalg.factorisations import lowest_projector, polar_factor
+from ofwjax.linalg.products import divide, multiply
 from ofwjax.linalg.reductions import max_magnitude, safe_scale, unit
 from ofwjax.lmo.arguments import (
     as_matrix,
@@ -23,14 +25,13 @@ def spectral_ball(direction: PyTree, radius: Scalar = 1.0) -> PyTree:
     A few Newton-Schulz steps would overshoot the ball and miss the small singular values, so this
     takes an SVD.
 
-    >>> import jax.numpy as jnp
     >>> spectral_ball(jnp.array([[5.0, 0.0], [0.0, -0.1]])) + 0
     Array([[-1.,  0.],
            [ 0.,  1.]], dtype=float32)
     """
     g, peak = rescale(as_matrix(direction))
     length = nan_unless_finite(peak, -one_number("radius", radius, g))
-    return from_matrix(length * polar_factor(g), direction)
+    return from_matrix(multiply(polar_factor(g), length), direction)
 
 
 def fantope(direction: PyTree, k: int, radius: Scalar = 1.0) -> PyTree:
@@ -41,7 +42,7 @@ def fantope(direction: PyTree, k: int, radius: Scalar = 1.0) -> PyTree:
     g, peak = rescale(hermitian_part(as_square(direction)))
     projector = hermitian_part(lowest_projector(g, check_k(k, len(g))))
     length = nan_unless_finite(peak, one_number("radius", radius, g))
-    return from_matrix(length * projector, direction)
+    return from_matrix(multiply(projector, length), direction)
 
 
 def row_norm_ball(direction: PyTree, radius: Scalar = 1.0) -> PyTree:
@@ -57,5 +58,6 @@ def column_norm_ball(direction: PyTree, radius: Scalar = 1.0) -> PyTree:
 def _against_each(g: jax.Array, radius: Scalar, axis: int) -> jax.Array:
     # Each has a scale of its own, so that a faint row beside a strong one does not underflow.
     peaks = jax.vmap(max_magnitude, axis)(g)
-    units = jax.vmap(lambda line, peak: unit(line / safe_scale(peak)), (axis, 0), axis)(g, peaks)
-    return nan_unless_finite(max_magnitude(peaks), -one_number("radius", radius, g)) * units
+    units = jax.vmap(unit, axis, axis)(divide(g, jnp.expand_dims(safe_scale(peaks), 1 - axis)))
+    length = nan_unless_finite(max_magnitude(peaks), -one_number("radius", radius, g))
+    return multiply(units, length)

@@ -9,6 +9,7 @@ from ofwjax._checks import check_range
 from ofwjax._scan import only_if
 from ofwjax._tree import PyTree, Scalar, is_traced, ravel, real_like, widen
 from ofwjax.linalg.prefixes import best_prefix
+from ofwjax.linalg.products import divide, multiply
 from ofwjax.linalg.reductions import argmax_magnitude, entry, max_magnitude, unit
 from ofwjax.linalg.selection import largest_magnitudes
 from ofwjax.lmo.arguments import check_k, nan_unless_finite, one_number, rescale, spread
@@ -19,14 +20,14 @@ def weighted_l1_ball(direction: PyTree, weights: PyTree, radius: Scalar = 1.0) -
     """The vertex of `sum weights |v| <= radius`. The weights are positive, and broadcast."""
     g, unravel = ravel(direction)
     w = entry_weights(weights, direction)
-    ratios = lax.stop_gradient(g / w)
+    ratios = lax.stop_gradient(divide(g, w))
     best = max_magnitude(ratios)
     # Scaling first costs another pass, which only a ratio out of the dtype's range needs.
     extreme = (best < jnp.finfo(best.dtype).tiny) | jnp.isinf(best)
-    rescaled = lambda _: argmax_magnitude(lax.stop_gradient(rescale(g)[0] / w))  # noqa: E731
+    rescaled = lambda _: argmax_magnitude(lax.stop_gradient(divide(rescale(g)[0], w)))  # noqa: E731
     index = only_if(extreme, rescaled, argmax_magnitude(ratios))
     length = one_number("radius", radius, g) / entry(w, index)
-    return unravel(one_hot(g, index, -length * sign(entry(g, index))))
+    return unravel(one_hot(g, index, multiply(sign(entry(g, index)), -length)))
 
 
 def entry_weights(weights: PyTree, like: PyTree) -> jax.Array:
@@ -55,7 +56,7 @@ def group_l1_ball(direction: PyTree, groups: PyTree, radius: Scalar = 1.0) -> Py
     labels, squares = group_squares(g, groups, direction)
     length = nan_unless_finite(peak, -one_number("radius", radius, g))
     length = nan_unless_finite(max_magnitude(squares), length)
-    return unravel(length * unit(jnp.where(labels == argmax_magnitude(squares), g, 0)))
+    return unravel(multiply(unit(jnp.where(labels == argmax_magnitude(squares), g, 0)), length))
 
 
 def group_squares(vector: jax.Array, groups: PyTree, like: PyTree) -> tuple[jax.Array, jax.Array]:
@@ -94,7 +95,7 @@ def k_norm_ball(direction: PyTree, k: int, radius: Scalar = 1.0) -> PyTree:
     k = check_k(k, g.size)
     magnitudes = jnp.abs(rescale(g)[0])
     dense = magnitudes.sum() > k * entry(magnitudes, argmax_magnitude(g))
-    corner = -one_number("radius", radius, g) / k * sign(g)
+    corner = multiply(sign(g), -one_number("radius", radius, g) / k)
     return unravel(jnp.where(dense, corner, l1_ball(g, radius)))
 
 
@@ -108,7 +109,7 @@ def ordered_weight_ball(direction: PyTree, weights: PyTree, radius: Scalar = 1.0
     budget = jnp.cumsum(rank_weights(weights, g))
     chosen, count = best_prefix(jnp.abs(scaled), budget)
     level = -one_number("radius", radius, g) / entry(budget, count - 1)
-    vertex = jnp.where(chosen, level * sign(g), 0)
+    vertex = jnp.where(chosen, multiply(sign(g), level), 0)
     return unravel(nan_unless_finite(peak, vertex))
 
 

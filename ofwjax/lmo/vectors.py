@@ -8,6 +8,7 @@ import numpy as np
 
 from ofwjax._checks import check_real
 from ofwjax._tree import PyTree, Scalar, cast_like, is_traced, ravel, widen
+from ofwjax.linalg.products import divide, multiply
 from ofwjax.linalg.reductions import (
     argmax_magnitude,
     argmin,
@@ -47,7 +48,7 @@ def sign(g: jax.Array) -> jax.Array:
 
 def against(g: jax.Array, radius: Scalar) -> jax.Array:
     """For each entry, the number of magnitude `radius` that opposes it; zero for a zero."""
-    return -one_number("radius", radius, g) * sign(g)
+    return multiply(sign(g), -one_number("radius", radius, g))
 
 
 def l1_ball(direction: PyTree, radius: Scalar = 1.0) -> PyTree:
@@ -73,7 +74,7 @@ def l2_ball(direction: PyTree, radius: Scalar = 1.0) -> PyTree:
     g, unravel = ravel(direction)
     peak = max_magnitude(g)
     length = nan_unless_finite(peak, -one_number("radius", radius, g))
-    return unravel(unit(g / safe_scale(peak)) * length)
+    return unravel(multiply(unit(divide(g, safe_scale(peak))), length))
 
 
 def linf_ball(direction: PyTree, radius: Scalar = 1.0) -> PyTree:
@@ -102,7 +103,7 @@ def lp_ball(direction: PyTree, p: float, radius: Scalar = 1.0) -> PyTree:
     weight = power(share, 1 / (p - 1))
     total = jnp.sum(weight * share)  # the sum of weight ** p
     length = -one_number("radius", radius, g) * power(total, -1 / p)
-    return unravel(nan_unless_finite(peak, length) * weight * sign(g))
+    return unravel(multiply(sign(g), nan_unless_finite(peak, length) * weight))
 
 
 def shares(g: jax.Array, peak: jax.Array) -> jax.Array:
@@ -110,7 +111,7 @@ def shares(g: jax.Array, peak: jax.Array) -> jax.Array:
     scale = safe_scale(peak)
     # Only at the very top of the range is the scale short of the peak. A second division
     # would be folded into the first.
-    return jnp.abs(g / scale) * jnp.where(peak > scale, scale / jnp.maximum(peak, scale), 1)
+    return jnp.abs(divide(g, scale)) * jnp.where(peak > scale, scale / jnp.maximum(peak, scale), 1)
 
 
 def power(base: jax.Array, exponent: float) -> jax.Array:

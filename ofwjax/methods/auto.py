@@ -12,7 +12,7 @@ from jax import lax
 from ofwjax._checks import check_count
 from ofwjax._context import on_cpu, per_platform
 from ofwjax._tree import PyTree, pytree_class, real_like, static, widen, working_dtype
-from ofwjax.linalg.products import inner
+from ofwjax.linalg.products import inner, multiply
 from ofwjax.linalg.trees import along, difference
 from ofwjax.methods.curvature import Scales, measure
 from ofwjax.methods.kernel import (
@@ -106,8 +106,8 @@ class Family(NamedTuple):
 
 def ladder(members: int, count: jax.Array) -> jax.Array:
     """Each member's rho. The rungs spread as the rounds pass, so no horizon is needed."""
-    exponents = 0.75 * ((jnp.arange(members) + 0.5) / members) ** 1.3
-    return (count + 100.0) ** -exponents
+    exponents = 0.75 * ((jnp.arange(members, dtype=float) + 0.5) / members) ** 1.3
+    return (count.astype(float) + 100) ** -exponents
 
 
 @per_platform
@@ -127,11 +127,11 @@ def regroup(members: Member, weights: jax.Array) -> tuple[PyTree, Member]:
 
     def mean(rows: jax.Array) -> jax.Array:
         # Summing differences keeps equal rows exact, though the weights' sum is rounded.
-        terms = (real_like(weights[i], rows) * (rows[i] - rows[0]) for i in range(1, len(rows)))
+        terms = (multiply(rows[i] - rows[0], weights[i]) for i in range(1, len(rows)))
         return rows[0] + sum(terms)
 
     def drawn(rows: jax.Array, centre: jax.Array) -> jax.Array:
-        return rows + real_like(pulls, rows).reshape(-1, *[1] * centre.ndim) * (centre - rows)
+        return rows + multiply(centre[None] - rows, pulls.reshape(-1, *[1] * centre.ndim))
 
     arrays = members.point, members.forecast
     centres = jax.tree.map(mean, arrays)
@@ -186,7 +186,7 @@ class Auto:
             offset = difference(point, played)
             surprise = along(along(gradient, scales.relative(offset), stiffness), forecast, -leak)
             gain = jnp.where(state.count > 0, gain * rho**2, 0)
-            rho = jnp.maximum(rho, 1 / real_like(state.count + 1.0, rho))  # at first, a plain mean
+            rho = jnp.maximum(rho, 1 / (real_like(state.count, rho) + 1))  # at first, a plain mean
             trend = along(along(trend, trend, -_TREND_DECAY * rho), surprise, gain)
             forecast = along(along(forecast, surprise, rho), trend, 1)
 

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, Protocol
 import jax
 
 from ofwjax._tree import PyTree, pytree_class, real_like, wide_zeros
+from ofwjax.linalg.products import multiply
 from ofwjax.methods.rates import Rate, rate_at
 
 
@@ -51,7 +52,7 @@ class Average:
     ) -> tuple[PyTree, AverageState]:
         def average(d: jax.Array, g: jax.Array) -> jax.Array:
             rho = real_like(rate_at(self.rho, count), d)
-            return (1 - rho) * d + rho * g
+            return multiply(d, 1 - rho) + multiply(g, rho)
 
         direction = jax.tree.map(average, state.averaged_gradient, gradient)
         return direction, AverageState(direction)

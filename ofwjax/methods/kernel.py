@@ -12,8 +12,8 @@ from jax.tree_util import Partial
 
 from ofwjax._checks import check_floating
 from ofwjax._compile import compiled
-from ofwjax._tree import PyTree, cast_like, is_traced, pytree_class, real_like, static, widen
-from ofwjax.linalg.products import inner
+from ofwjax._tree import PyTree, cast_like, is_traced, pytree_class, static, widen
+from ofwjax.linalg.products import inner, multiply
 from ofwjax.linalg.trees import add, times
 from ofwjax.lmo.arguments import check_vertex
 from ofwjax.methods import rounding
@@ -70,7 +70,7 @@ def aim(
     def way_in_factor(magnitude: jax.Array, vertex: PyTree, point: PyTree) -> PyTree:
         share = pull(magnitude)
         return jax.tree.map(
-            lambda v, x: real_like(share, x) * (jnp.asarray(v, x.dtype) - x), vertex, point
+            lambda v, x: multiply(jnp.asarray(v, x.dtype) - x, share), vertex, point
         )
 
     way = jax.tree.map(way_in_factor, info.magnitude, vertex, point)

@@ -12,7 +12,8 @@ import optax
 from jax.tree_util import Partial
 
 from ofwjax._checks import check_range
-from ofwjax._tree import PyTree, Scalar, is_traced, pytree_class, real_like, static, widen
+from ofwjax._tree import PyTree, Scalar, is_traced, pytree_class, static, widen
+from ofwjax.linalg.products import divide, multiply
 from ofwjax.linalg.trees import add
 from ofwjax.methods.kernel import frank_wolfe
 from ofwjax.methods.rates import check_horizon, decay
@@ -51,14 +52,14 @@ class Leader:
     def update(
         self, gradient: PyTree, state: LeaderState, params: PyTree, count: jax.Array, **extra: Any
     ) -> tuple[PyTree, LeaderState]:
-        pull = jnp.asarray(self.pull(state.pull, count + 1.0), state.pull.dtype)
+        pull = jnp.asarray(self.pull(state.pull, count.astype(float) + 1), state.pull.dtype)
         bound = jnp.where(self.gradient_bound > 0, self.gradient_bound, jnp.nan)
         diameter = self.domain.diameter(params)
 
         def direction(g: jax.Array, past: jax.Array, x: jax.Array, first: jax.Array) -> jax.Array:
             total = past + (0 * g if self.lagged else g)  # a bad gradient still fails its own round
-            scaled = total / real_like(bound, g) * real_like(diameter, g)
-            return scaled + real_like(pull, g) * (x - first)
+            scaled = multiply(divide(total, bound), diameter)
+            return scaled + multiply(x - first, pull)
 
         return (
             jax.tree.map(direction, gradient, state.gradient_sum, widen(params), state.anchor),

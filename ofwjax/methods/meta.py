@@ -12,7 +12,7 @@ from jax import lax
 from ofwjax._checks import check_count, check_range
 from ofwjax._tree import PyTree, Scalar, is_traced, pytree_class, ravel, real_like, static, widen
 from ofwjax.linalg import noise
-from ofwjax.linalg.products import inner, matmul
+from ofwjax.linalg.products import divide, inner, matmul, multiply
 from ofwjax.linalg.reductions import max_magnitude
 from ofwjax.linalg.trees import add, difference, tree_norm
 from ofwjax.methods.directions import Average
@@ -83,7 +83,7 @@ class MetaFrankWolfe:
 
         def way(first: jax.Array, vertices: jax.Array, x: jax.Array) -> jax.Array:
             # As a product, unlike a sum over rows, this lets the round compile into one kernel.
-            rows = (vertices - first).reshape(self.learners, -1)
+            rows = (vertices - first[None]).reshape(self.learners, -1)
             total = matmul(jnp.ones(self.learners, rows.dtype), rows).reshape(x.shape)
             return first - x + total / (self.learners + 3)
 
@@ -130,7 +130,7 @@ def _perturbed(tree: PyTree, size: jax.Array, seed: jax.Array) -> PyTree:
     """The tree plus noise that is uniform on a cube, with a mean squared norm of `size**2`."""
     vector, unravel = ravel(tree)
     side = real_like(size * math.sqrt(12 / vector.size), vector)
-    return unravel(vector + side * (noise.uniform(seed, vector.shape, vector.dtype) - 0.5))
+    return unravel(vector + multiply(noise.uniform(seed, vector.shape, vector.dtype) - 0.5, side))
 
 
 def _path(anchor: PyTree, vertices: PyTree) -> PyTree:
@@ -138,7 +138,7 @@ def _path(anchor: PyTree, vertices: PyTree) -> PyTree:
 
     def step(point: PyTree, row: tuple[jax.Array, PyTree]) -> tuple[PyTree, PyTree]:
         k, vertex = row
-        return jax.tree.map(lambda x, v: x + (v - x) / real_like(k + 3, x), point, vertex), point
+        return jax.tree.map(lambda x, v: x + divide(v - x, k + 3), point, vertex), point
 
     return lax.scan(step, anchor, (1 + _order(vertices), vertices))[1]
 

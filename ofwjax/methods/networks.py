@@ -16,7 +16,7 @@ from jax.tree_util import Partial
 
 from ofwjax import sets
 from ofwjax._checks import check_range
-from ofwjax._tree import PyTree, Scalar, is_traced, pytree_class, ravel, real_like, widen
+from ofwjax._tree import PyTree, Scalar, as_float, is_traced, pytree_class, ravel, real_like, widen
 from ofwjax.linalg.products import matmul
 from ofwjax.linalg.trees import add
 from ofwjax.methods import rounding
@@ -64,7 +64,7 @@ def _is_doubly_stochastic(mixing: Any, xp: Any) -> Any:
 
 
 def _check_mixing(mixing: Any) -> Any:
-    mixing = mixing if isinstance(mixing, jax.Array) else np.asarray(mixing)
+    mixing = as_float(mixing) if isinstance(mixing, jax.Array) else np.asarray(mixing, float)
     remedy = "ofwjax.methods.graphs.metropolis makes one from any undirected graph."
     if mixing.ndim != 2 or mixing.shape[0] != mixing.shape[1] or not mixing.size:
         raise ValueError(f"mixing must be a square matrix, got shape {mixing.shape}. {remedy}")

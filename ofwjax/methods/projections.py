@@ -13,7 +13,7 @@ from jax import lax
 
 from ofwjax import sets
 from ofwjax._tree import PyTree, Scalar, ravel, real_like, working_dtype
-from ofwjax.linalg.products import matmul
+from ofwjax.linalg.products import divide, matmul, multiply
 from ofwjax.linalg.reductions import argmin, entry, max_magnitude, norm, safe_scale
 from ofwjax.lmo.arguments import as_matrix, as_square, from_matrix, rescale, spread
 from ofwjax.lmo.matrices import hermitian_part
@@ -122,14 +122,16 @@ def _simplex(domain: sets.Simplex, point: PyTree, guess: jax.Array) -> tuple[PyT
 def _l1_ball(domain: sets.L1Ball, point: PyTree, guess: jax.Array) -> tuple[PyTree, jax.Array]:
     y, unravel = ravel(point)
     sizes, threshold = _shrink(jnp.abs(y), real_like(domain.radius, y), guess)
-    signed = jnp.sign(y) * sizes if jnp.iscomplexobj(y) else jnp.where(y < 0, -sizes, sizes)
+    signed = (
+        multiply(jnp.sign(y), sizes) if jnp.iscomplexobj(y) else jnp.where(y < 0, -sizes, sizes)
+    )
     return unravel(signed), threshold
 
 
 def _pulled_in(y: jax.Array, size: jax.Array, radius: Scalar) -> jax.Array:
     radius = real_like(radius, y)
     outside = size > radius
-    return jnp.where(outside, y / jnp.where(outside, size, 1) * radius, y)
+    return jnp.where(outside, multiply(divide(y, jnp.where(outside, size, 1)), radius), y)
 
 
 def _l2_ball(domain: sets.L2Ball, point: PyTree, guess: jax.Array) -> tuple[PyTree, jax.Array]:
@@ -159,8 +161,8 @@ def _nuclear_ball(
     wide = y.shape[0] < y.shape[1]
     scale = safe_scale(max_magnitude(y))
     radius = real_like(domain.radius, y) / scale
-    y, threshold = _shrink_spectrum((y.T if wide else y) / scale, radius, guess / scale)
-    return from_matrix(scale * (y.T if wide else y), point), scale * threshold
+    y, threshold = _shrink_spectrum(divide(y.T if wide else y, scale), radius, guess / scale)
+    return from_matrix(multiply(y.T if wide else y, scale), point), scale * threshold
 
 
 def _factorise(y: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
@@ -175,6 +177,10 @@ def _factorise(y: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
     return left, jnp.linalg.norm(left, axis=0), right
 
 
+def _differences(vector: jax.Array) -> jax.Array:
+    return vector[:, None] - vector[None]
+
+
 def _share(part: jax.Array, whole: jax.Array) -> jax.Array:
     return part / jnp.where(whole == 0, 1, whole)
 
@@ -185,7 +191,7 @@ def _shrink_spectrum(
 ) -> tuple[jax.Array, jax.Array]:
     left, values, right = _factorise(y)
     kept, threshold = _shrink(values, radius, guess)
-    shrunk = matmul(left * _share(kept, values), right.conj().T)
+    shrunk = matmul(multiply(left, _share(kept, values)[None]), right.conj().T)
     return jnp.where(threshold > 0, shrunk, y), threshold
 
 
@@ -196,18 +202,18 @@ def _shrink_spectrum_jvp(primals: tuple, tangents: tuple) -> tuple[tuple, tuple]
     nearest, threshold = _shrink_spectrum(y, radius, guess)
     left, values, right = _factorise(y)
     shares = _share(_shrink(values, radius, guess)[0], values)
-    kept, sums = shares > 0, values[:, None] + values
+    kept, sums = shares > 0, values[:, None] + values[None]
     slopes = jnp.where(
-        kept[:, None] & kept,
-        _share(threshold, values[:, None] * values * sums),
-        _share(shares[:, None] - shares, (values[:, None] - values) * sums),
+        kept[:, None] & kept[None],
+        _share(threshold, jnp.outer(values, values) * sums),
+        _share(_differences(shares), _differences(values) * sums),
     )
     turned = matmul(dy, right)
     half = matmul(left.conj().T, turned)
     inverse = _share(kept.astype(values.dtype), values)
     rise = _share((inverse * jnp.diagonal(half).real).sum() - dradius, kept.sum(dtype=values.dtype))
-    core = slopes * (half + half.conj().T) - jnp.diag(inverse * rise)
-    change = matmul(turned * shares + matmul(left, core), right.conj().T)
+    core = multiply(half + half.conj().T, slopes) - jnp.diag(inverse * rise).astype(y.dtype)
+    change = matmul(multiply(turned, shares[None]) + matmul(left, core), right.conj().T)
     tight = threshold > 0
     return (nearest, threshold), (jnp.where(tight, change, dy), jnp.where(tight, rise, 0))
 
@@ -223,9 +229,11 @@ def _spectraplex(
     change = matmul(vectors.conj().T, matmul(y - lax.stop_gradient(y), vectors))
     radius = real_like(domain.radius, y)
     kept, threshold = _lower(domain, values + jnp.diagonal(change).real, radius, guess)
-    both = (kept[:, None] > 0) & (kept > 0)
-    slopes = jnp.where(both, 1, _share(kept[:, None] - kept, values[:, None] - values))
-    core = jnp.where(jnp.eye(len(y), dtype=bool), kept, slopes * change)
+    both = (kept[:, None] > 0) & (kept[None] > 0)
+    slopes = jnp.where(both, 1, _share(_differences(kept), _differences(values)))
+    core = jnp.where(
+        jnp.eye(len(y), dtype=bool), jnp.diag(kept).astype(y.dtype), multiply(change, slopes)
+    )
     nearest = matmul(vectors, matmul(core, vectors.conj().T))
     return from_matrix(hermitian_part(nearest), point), threshold
 

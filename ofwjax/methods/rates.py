@@ -8,7 +8,7 @@ import optax
 from jax.tree_util import Partial
 
 from ofwjax._checks import check_range
-from ofwjax._tree import Scalar
+from ofwjax._tree import Scalar, as_float
 
 Rate: TypeAlias = Scalar | optax.Schedule
 
@@ -16,7 +16,7 @@ Rate: TypeAlias = Scalar | optax.Schedule
 def choose_rate(name: str, rate: Rate | None, horizon: Scalar | None, exponent: float) -> Rate:
     """`rate`, checked, or else the theorem's `horizon ** exponent`."""
     if horizon is not None:
-        check_horizon(horizon)
+        horizon = check_horizon(horizon)
     if rate is not None:
         return check_rate(name, rate)
     if horizon is None:
@@ -27,7 +27,7 @@ def choose_rate(name: str, rate: Rate | None, horizon: Scalar | None, exponent: 
 def check_horizon(horizon: Scalar) -> Scalar:
     """`horizon` as a float, which is data to `compiled`, or raise unless it is at least 1."""
     check_range("horizon", horizon, 1, remedy="It is the number of rounds.")
-    return 1.0 * horizon
+    return jnp.asarray(horizon, float) if isinstance(horizon, jax.Array) else 1.0 * horizon
 
 
 def check_rate(name: str, rate: Rate, high: float = 1) -> Rate:
@@ -45,7 +45,7 @@ def check_rate(name: str, rate: Rate, high: float = 1) -> Rate:
 
 def rate_at(rate: Rate, count: jax.Array, high: float = 1) -> jax.Array:
     """The rate in round `count`. Outside [0, high] it is NaN, so that it cannot go unnoticed."""
-    value = jnp.asarray(rate(count) if callable(rate) else rate)
+    value = as_float(rate(count) if callable(rate) else rate)
     # A schedule that ends at a limit can pass it by rounding.
     inside = jnp.where(value < 0, 0, jnp.where(value > high, high, value))
     return jnp.where(jnp.abs(value - inside) <= 1e-6, inside, jnp.nan)
@@ -57,4 +57,4 @@ def decay(scale: float, offset: float, power: float) -> Rate:
 
 
 def _decay(scale: float, offset: float, power: float, count: jax.Array) -> jax.Array:
-    return jnp.minimum(1, scale / (count + 1.0 + offset) ** power)
+    return jnp.minimum(1, scale / (count.astype(float) + 1 + offset) ** power)

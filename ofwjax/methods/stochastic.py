@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from ofwjax._tree import PyTree, Scalar, cast_like, pytree_class, real_like, widen
-from ofwjax.linalg.products import inner
+from ofwjax._tree import PyTree, Scalar, cast_like, pytree_class, widen
+from ofwjax.linalg.products import inner, multiply
 from ofwjax.linalg.reductions import max_magnitude
 from ofwjax.linalg.trees import difference, toward
 from ofwjax.methods import rounding
@@ -84,9 +84,9 @@ class Recursive:
         **extra: Any,
     ) -> tuple[PyTree, RecursiveState]:
         before = gradient_fn(extra.get("value_fn"), params)(state.previous_params)
-        memory = (count > 0) * (1 - rate_at(self.rho, count))
+        memory = (1 - rate_at(self.rho, count)) * jnp.where(count > 0, 1, 0)
         direction = jax.tree.map(
-            lambda g, d, b: g + real_like(memory, d) * (d - b),
+            lambda g, d, b: g + multiply(d - b, memory),
             gradient,
             state.averaged_gradient,
             before,
@@ -161,7 +161,7 @@ class ContinuousGreedy:
         if state.gap is not None:
             travelled = inner(direction, difference(widen(params), anchor))
             state = state._replace(gap=state.gap + travelled.astype(state.gap.dtype))
-        step_size = jnp.clip(self.horizon - state.count, 0, 1) / self.horizon
+        step_size = jnp.clip(self.horizon - state.count.astype(float), 0, 1) / self.horizon
         return advance(way, jnp.where(self.horizon >= 1, step_size, jnp.nan), params, state)
 
 

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from ofwjax._checks import check_range
-from ofwjax._tree import Scalar
+from ofwjax._tree import Scalar, promote
 
 
 def constant_step_bound(
@@ -37,11 +37,15 @@ def constant_step_bound(
     check_range("step_size", step_size, 0, 1, open_low=True)
     check_range("smoothness", smoothness)
     check_range("diameter", diameter)
-    losses, minima, variation = map(jnp.asarray, (losses, minima, variation))
+    losses, minima, variation = promote(losses, minima, variation)
     if not losses.ndim or not losses.shape[-1:] == minima.shape[-1:] == variation.shape[-1:]:
         raise ValueError(
             "losses, minima and variation need one entry for each round on their last axis, got "
             f"shapes {losses.shape}, {minima.shape} and {variation.shape}."
         )
-    drift = (losses[..., :1] - minima + variation) / step_size
-    return drift + smoothness * step_size * diameter**2 / 2 * jnp.arange(losses.shape[-1])
+    rounds = jnp.arange(losses.shape[-1], dtype=losses.dtype)
+    numbers = (jnp.asarray(x, losses.dtype) for x in (step_size, smoothness, diameter))
+    first, minima, variation, rounds, s, L, D = jnp.broadcast_arrays(
+        losses[..., :1], minima, variation, rounds, *numbers
+    )
+    return (first - minima + variation) / s + L * s * D**2 / 2 * rounds

@@ -59,7 +59,7 @@ def dynamic_interval(
 
         _, (values, sizes) = scan(known_loss, None, jnp.arange(rounds.rounds, dtype=jnp.int32))
         least, most = values - error * sizes, values + error * sizes
-    return _regret(_accumulate(losses - most, -1), _accumulate(losses - least, 1), least, tolerance)
+    return _regret(_accumulate(losses, most, -1), _accumulate(losses, least, 1), least, tolerance)
 
 
 def _minima(
@@ -139,16 +139,18 @@ def static_interval(
             lambda t: _value_and_magnitude(rounds, point, rounds.batch(t)), numbers
         )
         theirs, above, below = values, error * jnp.cumsum(sizes), error * jnp.cumsum(sizes)
-    lower, upper = _accumulate(losses - values, -1), _accumulate(losses - values, 1)
-    return _regret(lower - below, upper + above, theirs, tolerance)
+    lower = _accumulate(losses, values, -1) - jnp.broadcast_to(below, losses.shape)
+    upper = _accumulate(losses, values, 1) + jnp.broadcast_to(above, losses.shape)
+    return _regret(lower, upper, theirs, tolerance)
 
 
 def _value_and_magnitude(rounds: Losses, x: PyTree, batch: PyTree) -> tuple[jax.Array, jax.Array]:
     return rounds.value(x, batch), rounds.magnitude(*lax.stop_gradient((x, batch)))
 
 
-def _accumulate(terms: jax.Array, sign: int) -> jax.Array:
-    """A bound on the running sums, from below (-1) or from above (+1)."""
+def _accumulate(losses: jax.Array, theirs: jax.Array, sign: int) -> jax.Array:
+    """A bound on the running sums of `losses - theirs`, from below (-1) or from above (+1)."""
+    terms = losses - jnp.broadcast_to(theirs, losses.shape)
     error = 16 * jnp.finfo(terms.dtype).eps * jnp.cumsum(jnp.abs(terms), -1)
     return jnp.cumsum(terms, -1) + sign * error
 

@@ -13,6 +13,7 @@ from ofwjax._compile import compiled, constant
 from ofwjax._scan import only_if, slice_at
 from ofwjax._tree import PyTree, Scalar, as_array, is_traced, pytree_class, size, widen
 from ofwjax.estimators import LossFn
+from ofwjax.linalg.products import absolute_inner
 from ofwjax.linalg.trees import add, conjugate, difference
 from ofwjax.regret.rounding import with_cancellation
 from ofwjax.regret.walkers import nearest
@@ -26,11 +27,32 @@ _GROUP = 32  # wide rounds that are added plainly, since a compensated sum costs
 
 
 class Linearisation(NamedTuple):
-    """A loss at a point. Its value's rounding error is in proportion to `magnitude`."""
+    """A loss at a point.
+
+    Its value's rounding error is in proportion to `magnitude + absolute_inner(gradient, point)`.
+    """
 
     value: jax.Array
     gradient: PyTree
     magnitude: jax.Array
+
+
+class _Sums(NamedTuple):
+    """Sums over some rounds: of the losses, their gradients, their sizes and what they cancel."""
+
+    value: jax.Array
+    gradient: PyTree
+    size: jax.Array
+    cancelled: jax.Array
+
+    @staticmethod
+    def of(losses: Callable[[PyTree], jax.Array], x: PyTree) -> "_Sums":
+        values, gradient, cancelled = with_cancellation(losses, x)
+        return _Sums(values.sum(), conjugate(gradient), jnp.abs(values).sum(), cancelled)
+
+    def linearisation(self, x: PyTree) -> Linearisation:
+        beyond = jnp.fmax(self.cancelled - absolute_inner(self.gradient, x), 0)
+        return Linearisation(self.value, self.gradient, self.size + beyond)
 
 
 @pytree_class
@@ -80,21 +102,22 @@ class Losses(Batches):
 
     def linearise(self, x: PyTree, batch: PyTree) -> Linearisation:
         """One round's loss at x."""
-        return _linearise(lambda x: self.value(x, batch), x)
+        return _Sums.of(lambda x: self.value(x, batch), x).linearisation(x)
 
     def magnitude(self, x: PyTree, batch: PyTree) -> jax.Array:
-        """That of `linearise`, also for a loss that has no gradient."""
+        """The size to which the loss's rounding error is in proportion. It needs no gradient."""
         try:
-            return self.linearise(x, batch).magnitude
+            sums = _Sums.of(lambda x: self.value(x, batch), x)
+            return sums.size + sums.cancelled
         except (ValueError, NotImplementedError):  # what JAX raises for a missing derivative
             return jnp.abs(self.value(x, batch))
 
     def linearise_total(self, x: PyTree) -> Linearisation:
         """The sum of all the losses at x, a chunk of rounds at a time."""
 
-        def add_chunk(chunk: jax.Array, total: Linearisation) -> Linearisation:
+        def add_chunk(chunk: jax.Array, total: _Sums) -> _Sums:
             first = chunk * self._chunk_length(x)
-            return add(total, _linearise(lambda x: self._chunk(x, first), x))
+            return add(total, _Sums.of(lambda x: self._chunk(x, first), x))
 
         def add_group(carry: tuple[PyTree, PyTree], first: jax.Array) -> tuple[Any, None]:
             term = lax.fori_loop(first, jnp.minimum(first + group, chunks), add_chunk, nothing)
@@ -105,10 +128,10 @@ class Losses(Batches):
             return (after, difference(difference(after, before), term)), None
 
         zero = jnp.zeros((), real_dtype(x))
-        nothing = Linearisation(zero, jax.tree.map(jnp.zeros_like, x), zero)
+        nothing = _Sums(zero, jax.tree.map(jnp.zeros_like, x), zero, zero)
         chunks, group = len(self._chunk_starts(x)), _GROUP if self._chunk_length(x) == 1 else 1
         firsts = jnp.arange(0, chunks, group, jnp.int32)
-        return lax.scan(add_group, (nothing, nothing), firsts)[0][0]
+        return lax.scan(add_group, (nothing, nothing), firsts)[0][0].linearisation(x)
 
     def values(self, x: PyTree) -> jax.Array:
         """Every round's loss at x."""
@@ -137,12 +160,6 @@ class Losses(Batches):
                 lambda a: lax.dynamic_slice_in_dim(a, start, length), self.stream
             )
         return jnp.where(numbers >= first, jax.vmap(self.value, (None, 0))(x, batches), 0)
-
-
-def _linearise(losses: Callable[[PyTree], jax.Array], x: PyTree) -> Linearisation:
-    """The sum of one or more losses at x."""
-    values, gradient, cancelled = with_cancellation(losses, x)
-    return Linearisation(values.sum(), conjugate(gradient), jnp.abs(values).sum() + cancelled)
 
 
 def real_dtype(x: PyTree) -> Any:

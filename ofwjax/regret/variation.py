@@ -139,7 +139,7 @@ def _climb(
         value, slope, _ = change(x)
         downhill, k = jnp.divmod(k, steps + 1)
         vertex = domain.lmo(jax.tree.map(lambda g: jnp.where(downhill, g, -g), slope))
-        x = toward(x, vertex, 2 / (k + 2))
+        x = toward(x, vertex, 2 / (k.astype(float) + 2))
         x = jax.tree.map(lambda x, home: jnp.where(k == steps, home, x), x, home)
         return x, jnp.fmax(largest, jnp.abs(value))
 
@@ -184,7 +184,9 @@ def _gradient_variation(game: Game, rounds: Losses, params: PyTree, state: PyTre
         batch = rounds.batch(t)
         gradient = rounds.linearise(widen(learner.params), batch).gradient
         jump = difference(gradient, before)
-        return (game.play(learner, (t, batch))[0], gradient), (t > 0) * inner(jump, jump)
+        return (game.play(learner, (t, batch))[0], gradient), inner(jump, jump) * jnp.where(
+            t > 0, 1, 0
+        )
 
     if not rounds.rounds:
         return jnp.zeros(0, real_dtype(widen(params)))

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from ofwjax._tree import PyTree, ravel, size
-from ofwjax.linalg.products import matmul
+from ofwjax.linalg.products import matmul, multiply
 from ofwjax.linalg.reductions import argmin
 from ofwjax.linalg.trees import difference, times
 from ofwjax.methods.projections import has_projection, init_threshold, project
@@ -49,23 +49,23 @@ class Hull(NamedTuple):
     def learn(self, factor: Set, gradient: PyTree) -> "Hull":
         """Add the oracle's vertex, in the place of the lightest atom, which joins its nearest."""
         _, weights, atoms, distances = self
-        places = jnp.arange(len(weights))
+        places = jnp.arange(len(weights), dtype=jnp.int32)
         light = 1 + argmin(weights[1:])
         near = argmin(jnp.where((places == 0) | (places == light), jnp.inf, distances[light]))
         both = weights[light] + weights[near]
         share = weights[light] / jnp.where(both > 0, both, 1)
-        merged = atoms[near] + share * (atoms[light] - atoms[near])
+        merged = atoms[near] + multiply(atoms[light] - atoms[near], share)
         vertex, _ = ravel(factor.lmo(gradient))
         atoms = atoms.at[near].set(merged).at[light].set(vertex)
         for place, atom in (near, merged), (light, vertex):
-            row = (jnp.abs(atoms - atom) ** 2).sum(1)
+            row = (jnp.abs(atoms - atom[None]) ** 2).sum(1)
             distances = distances.at[place].set(row).at[:, place].set(row)
         return Hull(self.point, weights.at[near].set(both).at[light].set(0), atoms, distances)
 
     def step(self, factor: Set, slope: PyTree) -> "Hull":
         """Project `point - slope` onto the hull."""
         (x, unravel), (slope, _) = ravel(self.point), ravel(slope)
-        costs = (slope.conj() * (self.atoms - x)).real.sum(1)
+        costs = (slope.conj()[None] * (self.atoms - x[None])).real.sum(1)
         weights = _shift_weights(self.weights, costs, self.distances)
         x = matmul(weights.astype(x.dtype), self.atoms)
         return self._replace(point=unravel(x), weights=weights)
@@ -81,11 +81,15 @@ def _shift_weights(weights: jax.Array, costs: jax.Array, distances: jax.Array) -
         weights, costs, _, gained, turn = search
         receiver = argmin(costs)
         excess, apart = costs - costs[receiver], distances[receiver]
-        amounts = jnp.where(excess < weights * apart, excess / apart, weights * (excess > 0))
+        amounts = jnp.where(
+            excess < weights * apart, excess / apart, jnp.where(excess > 0, weights, 0)
+        )
         gains = amounts * (2 * excess - amounts * apart)
         donor = argmin(-gains)
-        places = jnp.arange(len(weights))
-        weights += amounts[donor] * (1.0 * (places == receiver) - (places == donor))
+        places = jnp.arange(len(weights), dtype=jnp.int32)
+        weights += amounts[donor] * (
+            jnp.where(places == receiver, 1, 0) - jnp.where(places == donor, 1, 0)
+        )
         costs -= amounts[donor] / 2 * (apart - distances[donor])
         return weights, costs, gains[donor], gained + gains[donor], turn + 1
 

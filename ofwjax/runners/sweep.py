@@ -114,7 +114,7 @@ def _summarise(results: Result, keep: _Keep) -> dict[str, PyTree]:
         "params": results.params if keep.iterates else None,
         "state": results.state if keep.iterates else None,
         "losses": losses if keep.curves else None,
-        "total_loss": losses.sum(1, dtype=jnp.promote_types(losses.dtype, jnp.float32)),
+        "total_loss": losses.sum(1, dtype=np.float64 if losses.dtype == np.float64 else np.float32),
         "final_loss": losses[:, -1:].sum(1),
         "first_bad_round": results.first_bad_round,
         "unconverged": results.unconverged,

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ofwjax._checks import check_range
-from ofwjax._tree import PyTree, Scalar, cast_like, inexact, size, widen, working_dtype
+from ofwjax._tree import PyTree, Scalar, cast_like, inexact, promote, size, widen, working_dtype
 from ofwjax.linalg.products import absolute_inner, inner
 from ofwjax.linalg.reductions import max_magnitude
 from ofwjax.lmo.arguments import one_number
@@ -83,15 +83,15 @@ class Set(abc.ABC):
     def admits(self, x: PyTree) -> jax.Array:
         """Whether `x` is feasible to rounding. A set with no `violation` takes it on trust."""
         try:
-            violation = self.violation(x)
-            return jnp.isfinite(violation) & (violation <= slack(x) * self._extent(x))
+            violation, extent = promote(self.violation(x), self._extent(x))
+            return jnp.isfinite(violation) & (violation <= slack(x) * extent)
         except NotImplementedError:
             return jnp.isfinite(max_magnitude(x))
 
     def _extent(self, x: PyTree) -> jax.Array:
         """The size against which a violation counts as small."""
         try:  # a point near the origin is no measure of the set
-            return jnp.maximum(max_magnitude(x), self.diameter(x) / math.sqrt(size(x)))
+            return jnp.maximum(*promote(max_magnitude(x), self.diameter(x) / math.sqrt(size(x))))
         except NotImplementedError:
             return max_magnitude((x, self.start(x)))
 

@@ -11,8 +11,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from ofwjax._checks import check_range
-from ofwjax._tree import PyTree, Scalar, cast_like, pytree_class, ravel, widen
-from ofwjax.linalg.products import absolute_inner, inner, total
+from ofwjax._tree import PyTree, Scalar, cast_like, promote, pytree_class, ravel, widen
+from ofwjax.linalg.products import absolute_inner, divide, inner, multiply, total
 from ofwjax.linalg.reductions import norm
 from ofwjax.lmo.arguments import check_finite, one_number, shapes, spread
 from ofwjax.sets.base import OracleInfo, Set, dense, epsilon
@@ -69,7 +69,8 @@ class Factored(Set):
 
     def _fold(self, combine: Callable[..., Any], method: str, x: PyTree, empty: Any) -> jax.Array:
         values = self.each(lambda factor, part: getattr(factor, method)(part), x)
-        return jnp.asarray(functools.reduce(combine, jax.tree.leaves(values) or [empty]))
+        leaves = jax.tree.leaves(values) or [empty]
+        return jnp.asarray(functools.reduce(combine, leaves if empty is True else promote(*leaves)))
 
     def lmo(self, direction: PyTree) -> PyTree:
         return self.each(lambda factor, part: factor.lmo(part), direction)
@@ -188,10 +189,10 @@ class Affine(Set):
         return jax.tree.map(lambda leaf, s: function(leaf, s, self._scale(leaf)), x, shift)
 
     def _outward(self, y: PyTree) -> PyTree:
-        return self._map(lambda y, shift, scale: shift + scale * y, y)
+        return self._map(lambda y, shift, scale: shift + multiply(y, scale), y)
 
     def _inward(self, x: PyTree) -> PyTree:
-        return self._map(lambda x, shift, scale: (x - shift) / scale, x)
+        return self._map(lambda x, shift, scale: divide(x - shift, scale), x)
 
     def lmo(self, direction: PyTree) -> PyTree:
         return cast_like(self._outward(self.domain.lmo(widen(direction))), direction)

@@ -15,6 +15,7 @@ from ofwjax import lmo
 from ofwjax._checks import check_count, check_range
 from ofwjax._tree import PyTree, Scalar, pytree_class, static
 from ofwjax.linalg import Operator
+from ofwjax.linalg.products import divide
 from ofwjax.linalg.reductions import max_magnitude, safe_scale
 from ofwjax.linalg.spectral import TOLERANCE
 from ofwjax.lmo.arguments import as_matrix, as_square, from_matrix
@@ -94,12 +95,14 @@ class NuclearBall(_RankOneSet, Ball):
     def admits(self, x: PyTree) -> jax.Array:
         matrix = as_matrix(x)
         scale = safe_scale(max_magnitude(matrix))
-        lengths = jnp.linalg.norm(matrix / scale, axis=int(matrix.shape[0] < matrix.shape[1]))
+        lengths = jnp.linalg.norm(
+            divide(matrix, scale), axis=int(matrix.shape[0] < matrix.shape[1])
+        )
         limit = self._radius(x) * (1 + spectral_slack(x))
 
         def norm(matrix: jax.Array) -> jax.Array:
             # It compiles faster than `self.norm`, and LAPACK reads a transpose without a copy.
-            return scale * jnp.linalg.svdvals(matrix.T / scale).sum()
+            return scale * jnp.linalg.svdvals(divide(matrix.T, scale)).sum()
 
         return within(limit, scale * lengths.sum(), norm, matrix)
 

@@ -69,19 +69,19 @@ class ConvexHull(ClosedFormSet):
         return lmo.convex_hull(direction, self.points)
 
     def violation(self, x: PyTree) -> jax.Array:
-        offsets = lax.stop_gradient(point_rows(self.points, x) - ravel(x)[0])
+        offsets = lax.stop_gradient(point_rows(self.points, x) - ravel(x)[0][None])
         peak = max_magnitude(offsets)
         return nan_unless_finite(peak, peak * _distance_from_origin(offsets / safe_scale(peak)))
 
     def admits(self, x: PyTree) -> jax.Array:
         rows, (vector, _) = point_rows(self.points, x), ravel(x)
-        width = max_magnitude(jax.vmap(norm)(rows - rows[0]))
+        width = max_magnitude(jax.vmap(norm)(rows - rows[:1]))
         return self.violation(x) <= slack(x) * width + 4 * epsilon(x) * norm(vector)
 
     def diameter(self, x: PyTree) -> jax.Array:
         rows = point_rows(self.points, x)
         # From any one point, the Gram form loses no digits to a distant origin.
-        rows -= rows[0]
+        rows -= rows[:1]
         scale = safe_scale(max_magnitude(rows))
         rows /= scale
         squares = jnp.sum(rows**2, 1)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from ofwjax import lmo
 from ofwjax._checks import check_count
 from ofwjax._tree import PyTree, Scalar, pytree_class, ravel, size, static
+from ofwjax.linalg.products import divide
 from ofwjax.linalg.reductions import max_magnitude, safe_scale
 from ofwjax.linalg.selection import largest_magnitudes, sorted_magnitudes
 from ofwjax.lmo import sparse
@@ -58,7 +59,7 @@ class GroupL1Ball(Ball):
     def norm(self, x: PyTree) -> jax.Array:
         vector, _ = ravel(x)
         scale = safe_scale(max_magnitude(vector))
-        _, squares = sparse.group_squares(vector / scale, self.groups, x)
+        _, squares = sparse.group_squares(divide(vector, scale), self.groups, x)
         return scale * jnp.where(squares > 0, power(squares, 0.5), squares).sum()
 
 

@@ -78,7 +78,7 @@ def test_continuing_with_wider_padded_batches_equals_one_run(compilations):
 def test_predictions_factors_and_top_items_describe_one_matrix(max_rank):
     result = sparse(*BATCHES, max_rank=max_rank)
     u, s, vt = result.factors()
-    matrix = np.asarray(u * s @ vt)
+    matrix = np.asarray(u * s[None] @ vt)
     assert s.sum() <= 30 and len(s) <= (max_rank or 40)
     assert (result.discarded > 0.1) == (max_rank is not None)
     np.testing.assert_allclose(result.predict([0, 7], [3, 1]), matrix[[0, 7], [3, 1]], atol=1e-4)
@@ -103,8 +103,21 @@ def test_an_index_out_of_range_is_an_error(index):
 
 def test_bad_values_and_traced_bad_indices_name_their_round():
     rows, cols, values = (x.copy() for x in BATCHES)
-    values[21, 0], rows[5, 2] = np.nan, 200
+    values[21, 0], rows[5, 2] = 3e38, 200
     with pytest.raises(FloatingPointError, match="Round 21"):
         sparse(*BATCHES[:2], values)
     assert jax.jit(lambda rows: sparse(rows, cols, BATCHES[2]).first_bad_round)(rows) == 5
     assert sparse(*(x[:0] for x in BATCHES)).losses.shape == (0,)
+
+
+def test_nan_means_not_observed_and_infinity_is_refused():
+    rows, cols, values = problem((12, 9))
+    seen = np.random.default_rng(1).random(values.shape) < 0.7
+    play = functools.partial(track, shape=(12, 9), radius=20.0, horizon=40)
+    weighted = play(rows, cols, values, weights=seen)
+    gaps = np.where(seen, rows, -1), cols, np.where(seen, values, np.nan)
+    for result in play(*gaps), jax.jit(play)(*gaps):
+        np.testing.assert_allclose(result.losses, weighted.losses, rtol=1e-4)
+    values[3, 4] = np.inf
+    with pytest.raises(ValueError, match=r"values\[3, 4\] is inf. Write NaN"):
+        play(rows, cols, values)

@@ -107,7 +107,7 @@ def own_ball(radius):
 
     def lmo(g):
         g = g / jnp.abs(g).max()
-        return -radius * g / jnp.linalg.norm(g)
+        return -jnp.asarray(radius, g.dtype) * g / jnp.linalg.norm(g)
 
     violation = lambda x: jnp.maximum(jnp.linalg.norm(x.astype(float)) - radius, 0)  # noqa: E731
     return sets.Custom(lmo, violation, lambda x: 2 * radius)

@@ -101,7 +101,10 @@ def test_bad_numbers(make, allowed):
 
 
 def test_a_schedule_counts_from_zero_and_cannot_leave_the_set():
-    opt, stream = ofwjax.ofw(sets.L1Ball(), lambda count: 0.6 * count), jnp.ones((3, 1))
+    opt, stream = (
+        ofwjax.ofw(sets.L1Ball(), lambda count: 0.6 * count.astype(float)),
+        jnp.ones((3, 1)),
+    )
     assert_allclose(ofwjax.run(opt, linear, jnp.zeros(1), stream[:2]).params, [-0.6])
     with pytest.raises(FloatingPointError, match="Round 2"):
         ofwjax.run(opt, linear, jnp.zeros(1), stream)
@@ -120,10 +123,21 @@ def test_small_steps_arrive_in_bfloat16():
 @pytest.mark.parametrize(("step_size", "speed"), [(2e-5, 1), (2e-5, 0), (1e-3, 0)])
 def test_a_million_rounds_stay_feasible(step_size, speed):
     domain = sets.Simplex()
-    loss = lambda x, t: linear(x, jnp.sin(jnp.arange(1, 6) * (1 + speed * t)))  # noqa: E731
+    loss = lambda x, t: linear(x, jnp.sin(jnp.arange(1.0, 6) * (1 + speed * t)))  # noqa: E731
     opt, start = ofwjax.ofw(domain, step_size), domain.start(jnp.zeros(5))
     x = np.asarray(ofwjax.run(opt, loss, start, jnp.arange(1e6)).params, float)
     assert abs(x.sum() - 1) <= 1e-4 and x.min() >= 0
+
+
+@pytest.mark.parametrize("speed", [0, 1])
+def test_so_do_fine_steps_that_are_not_known_in_advance(speed):
+    loss = lambda x, t: linear(x, jnp.sin(jnp.arange(1.0, 6) * (1 + speed * t)))  # noqa: E731
+    make_opt = lambda step_size: ofwjax.ofw(sets.Simplex(), step_size)  # noqa: E731
+    problem = loss, jnp.full(5, 0.2), jnp.arange(1e6)
+    swept = ofwjax.sweep(make_opt, *problem, {"step_size": [1e-4, 1e-5, 1e-8]}, curves=False).params
+    scheduled = ofwjax.run(make_opt(lambda count: 1e-5), *problem).params
+    assert_allclose(np.float64([*swept, scheduled]).sum(1), 1, atol=2e-5)
+    assert_allclose(swept[1], ofwjax.run(make_opt(1e-5), *problem).params, atol=2e-5)
 
 
 def test_a_pytree_with_scalar_bounds():

@@ -39,9 +39,10 @@ def loss(x, weights):
 
 
 def step(opt, x, state, weights=ALL, loss=loss):
-    value_fn = functools.partial(loss, weights=weights)
-    value, grad = jax.value_and_grad(value_fn)(x)
-    updates, state = opt.update(grad, state, x, value=value, grad=grad, value_fn=value_fn, other=1)
+    """As in optax, `value_fn` gets the extra arguments that it names, and others are ignored."""
+    value, grad = jax.value_and_grad(loss)(x, weights)
+    extra = {"value": value, "grad": grad, "value_fn": loss, "weights": weights}
+    updates, state = opt.update(grad, state, x, **extra, count=1, method=1, gradient=1)
     return optax.apply_updates(x, updates), state
 
 
@@ -179,6 +180,7 @@ def test_masks_and_partitions_change_nothing_for_the_chosen_part(name):
 
 
 @pytest.mark.parametrize("name", ONE_GRADIENT)
+@pytest.mark.usefixtures("standard_promotion")
 def test_accumulation_after_clipping_and_adam_in_bfloat16(name):
     method = ONE_GRADIENT[name](sets.L1Ball())
     opt = optax.MultiSteps(optax.chain(optax.clip(1.0), optax.scale_by_adam(), method), 4)

@@ -158,7 +158,7 @@ def test_a_bfloat16_horizon_learns_inside_the_set(name):
     @jax.jit
     def step(x, state, weight):
         traces.append(1)
-        updates, state = opt.update(weight * (x - target), state, x)
+        updates, state = opt.update(weight * (x.astype("float32") - target), state, x)
         return optax.apply_updates(x, updates), state
 
     x = jnp.asarray(start, jnp.bfloat16)

@@ -1,6 +1,9 @@
+import pytest
+
 from examples import digits
 
 
+@pytest.mark.usefixtures("standard_promotion")
 def test_the_constrained_network_is_within_two_points_of_adam():
     accuracies, shares = digits.compare(rounds=400)
     assert accuracies["Adam"] > 0.95

@@ -48,6 +48,7 @@ def test_the_video_loss_falls(script, tmp_path):
     )
 
 
+@pytest.mark.usefixtures("standard_promotion")
 def test_a_learned_schedule_beats_the_theorems_step(script):
     theorem, learned = script("learn_schedule", "cumulative loss")
     assert learned < 0.9 * theorem

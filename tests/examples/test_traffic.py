@@ -19,6 +19,12 @@ def test_two_routes_end_up_equally_quick(tmp_path, monkeypatch, capsys):
     assert "objective: 130.0" in capsys.readouterr().out
 
 
+def test_the_oracle_answers_negative_costs_with_a_feasible_flow():
+    ends, ones = np.array([[0, 1, 1, 2], [1, 0, 2, 1]]), np.ones(4)
+    network = traffic.Network(*ends, ones, ones, ones, ones, np.eye(3, k=2))
+    np.testing.assert_array_equal(traffic.flows_of(network).lmo(-ones), [1, 0, 1, 0])
+
+
 def test_sioux_falls_reaches_its_known_objective(data):
     folder = data / "traffic"
     network = traffic.read_network(folder / "SiouxFalls_net.tntp", folder / "SiouxFalls_trips.tntp")

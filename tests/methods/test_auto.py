@@ -17,7 +17,7 @@ BALL, START = sets.L1Ball(1.0), np.zeros(SIZE, "float32")
 
 def loss(x, batch):
     target, unit, factor, constant = batch
-    return factor * jnp.sum((x / unit - target) ** 2) + constant
+    return factor * jnp.sum((x.astype(target.dtype) / unit - target) ** 2) + constant
 
 
 def stream(targets, unit=1.0, factor=1.0, constant=0.0):
@@ -45,7 +45,7 @@ def regret_of_best_pair(clean, stream):
     def regret(step_size, rho):
         return jnp.sum((play(ofwjax.ofw_inexact(BALL, step_size, rho), stream)["x"] - clean) ** 2)
 
-    grid = jnp.meshgrid(2.0 ** -jnp.arange(10), 3.0 ** -jnp.arange(5))
+    grid = jnp.meshgrid(2.0 ** -jnp.arange(10.0), 3.0 ** -jnp.arange(5.0))
     return jax.vmap(regret)(*map(jnp.ravel, grid)).min()
 
 

@@ -127,3 +127,15 @@ def test_bad_input():
         return optax.apply_updates(x, opt.update(x + 1, opt.init(x), x)[0])
 
     assert jnp.isnan(moved(-1.0)).all()
+
+
+def test_no_step_raises_a_loss_that_is_singular_at_every_vertex():
+    Z = np.random.default_rng(0).normal(size=(200, 10)).astype("float32")
+    loss_fn = lambda p, _: -jnp.linalg.slogdet(Z.T @ (p[:, None] * Z))[1]  # noqa: E731
+    opt = ofw_line_search(sets.Simplex())
+    losses = np.asarray(ofwjax.run(opt, loss_fn, jnp.full(200, 0.005), jnp.arange(300)).losses)
+    weights = np.full(200, 0.005)
+    for _ in range(2000):  # the multiplicative algorithm for D-optimal design
+        weights *= ((Z @ np.linalg.inv(Z.T @ (weights[:, None] * Z))) * Z).sum(1) / 10
+    assert np.diff(losses).max() < 1e-5
+    assert losses[-1] == pytest.approx(float(loss_fn(np.float32(weights), None)), abs=0.3)

@@ -97,6 +97,7 @@ and_projection = pytest.mark.parametrize(
 
 
 @and_projection
+@pytest.mark.usefixtures("standard_promotion")
 def test_wrappers_dtypes_and_bad_rounds(make):
     """Masked, injected, accumulated and guarded at once, in bfloat16, with a NaN to skip."""
     inner = optax.inject_hyperparams(lambda radius: make(sets.EachLeaf(sets.L1Ball(radius))))(0.5)

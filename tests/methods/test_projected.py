@@ -165,6 +165,6 @@ def test_bad_arguments():
         projected_descent(sets.L1Ball(), jnp.ones(2))
     with pytest.raises(ValueError, match="outside the domain"):
         projected_descent(sets.Simplex(), 0.1).init(jnp.array([2.0, 0.0]))
-    climbing = projected_descent(sets.L1Ball(), lambda t: 1.5 - t)
+    climbing = projected_descent(sets.L1Ball(), lambda t: 1.5 - t.astype(float))
     with pytest.raises(FloatingPointError, match="Round 2"):
         ofwjax.run(climbing, linear, jnp.zeros(2), jnp.ones((4, 2)))

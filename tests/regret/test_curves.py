@@ -186,6 +186,18 @@ def test_a_generated_stream_is_the_one_that_run_saw_and_is_not_stored():
     assert static.lower[-1] <= dynamic.upper[-1]
 
 
+def test_each_platform_is_given_its_own_form_when_the_code_is_lowered():
+    def measure(targets):
+        opt, start = ofwjax.ofw(sets.NuclearBall(), 0.1), jnp.zeros((50, 45))
+        losses = ofwjax.run(opt, squared_error, start, targets).losses
+        return regret.dynamic(losses, squared_error, sets.NuclearBall(), start, targets).upper
+
+    function, targets = jax.jit(measure), jnp.ones((3, 50, 45))
+    for platform in "tpu", "cuda", "cpu":
+        module = jax.export.export(function, platforms=[platform])(targets).mlir_module()
+        assert ("sytrd" in module) == (platform == "cpu")  # LAPACK's tridiagonal reduction
+
+
 def test_under_vmap_in_bfloat16_and_without_compiling_again(compilations):
     targets, start = np.stack([drifting(seed, (40,), 0.1) for seed in (0, 1)]), np.zeros(40, "f")
     losses, ball = (targets**2).sum(-1), sets.L1Ball()

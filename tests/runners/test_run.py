@@ -104,6 +104,7 @@ def test_the_program_does_not_grow_with_the_horizon():
 
 
 @pytest.mark.parametrize("opt", [optax.sgd(0.1), optax.adam(0.1), optax.lbfgs()])
+@pytest.mark.usefixtures("standard_promotion")
 def test_any_optax_optimiser_runs(opt):
     result = ofwjax.run(opt, squared_error, jnp.zeros(3), jnp.ones((150, 3)))
     np.testing.assert_allclose(result.params, 1, atol=1e-2)
@@ -172,7 +173,7 @@ def test_empty_and_ragged_streams():
 
 
 def test_a_generated_stream_has_a_fresh_key_and_the_number_of_each_round():
-    stream = ofwjax.Generated(lambda key, t: t + jax.random.uniform(key), 50)
+    stream = ofwjax.Generated(lambda key, t: t.astype(float) + jax.random.uniform(key), 50)
     result = ofwjax.run(optax.sgd(0.0), lambda x, b: x + b, 0.0, stream, key=jax.random.key(0))
     np.testing.assert_array_equal(np.floor(result.losses), np.arange(50))
     assert np.std(result.losses % 1) > 0.2
@@ -220,6 +221,7 @@ def test_every_iterate_is_feasible(step_size, rho, radius, seed):
 @pytest.mark.parametrize(
     "wrap", [lambda opt: optax.chain(optax.clip(0.1), opt), lambda opt: optax.MultiSteps(opt, 2)]
 )
+@pytest.mark.usefixtures("standard_promotion")
 def test_a_wrapper_that_parts_the_gradient_from_value_fn_is_refused(wrap):
     problem = squared_error, jnp.zeros(3), jnp.full((60, 3), 0.4)
     with pytest.raises((TypeError, ValueError), match="one_gradient=True"):

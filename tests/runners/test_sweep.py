@@ -105,24 +105,35 @@ def test_zipped_axes_starts_instances_and_seeds():
     assert len(result.to_pandas()) == 24
 
 
+def test_best_averages_over_the_axes_that_are_named_and_no_others():
+    grid = {"s": [0.01, 0.1], "stream": [STREAM, 2 * STREAM]}
+    result = ofwjax.sweep(lambda s: make_opt(s), squared_error, START, None, grid)
+    assert result.best(over="stream") == result.best() == {"s": 0.1}
+    assert set(result.best(over=["s"])) == {"stream"}
+    with pytest.raises(ValueError, match="straem"):
+        result.best(over=("straem",))
+
+
 def test_values_reach_the_generator_the_loss_and_the_start():
     result = ofwjax.sweep(
         lambda radius: ofwjax.ofw(sets.Simplex(radius), 0.0),
         lambda x, batch, weight: weight * x.sum() + batch,
         lambda radius: sets.Simplex(radius).start(START),
-        ofwjax.Generated(lambda key, t, slope: slope * t, 3),
+        ofwjax.Generated(lambda key, t, slope: slope * t.astype(float), 3),
         {"radius": [1.0, 2.0], "weight": [10.0], "slope": [0.0, 1.0]},
         key=jax.random.key(0),
     )
     np.testing.assert_allclose(result.losses[1, 0], [[20, 20, 20], [20, 21, 22]], rtol=1e-6)
 
 
+@pytest.mark.usefixtures("standard_promotion")
 def test_other_optimisers_with_keys_in_their_state_and_float64(x64):
     def noisy(rate):
         return optax.chain(optax.add_noise(0.01, 0.5, key=jax.random.key(0)), optax.sgd(rate))
 
-    result = ofwjax.sweep(noisy, squared_error, jnp.zeros(6), STREAM, {"rate": [0.1, 0.2, 0.3]})
-    alone = ofwjax.run(noisy(0.3), squared_error, jnp.zeros(6), STREAM)
+    problem = squared_error, jnp.zeros(6), np.float64(STREAM)
+    result = ofwjax.sweep(noisy, *problem, {"rate": [0.1, 0.2, 0.3]})
+    alone = ofwjax.run(noisy(0.3), *problem)
     np.testing.assert_allclose(result.params[2], alone.params, rtol=1e-10)
     assert result.state[0].rng_key[2] == alone.state[0].rng_key
 

@@ -7,6 +7,9 @@ from hypothesis import HealthCheck, settings
 
 from ofwjax._context import tracing_for
 
+jax.config.update("jax_numpy_dtype_promotion", "strict")
+jax.config.update("jax_numpy_rank_promotion", "raise")
+
 settings.register_profile(
     "quick",
     derandomize=True,
@@ -24,6 +27,13 @@ def data():
     if "OFWJAX_DATA" not in os.environ:
         pytest.skip("set OFWJAX_DATA to a folder of the real data sets")
     return Path(os.environ["OFWJAX_DATA"])
+
+
+@pytest.fixture
+def standard_promotion():
+    """For code that promotes: optax's Adam, MultiSteps and schedules, and the manual's losses."""
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        yield
 
 
 @pytest.fixture

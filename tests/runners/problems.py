@@ -1,0 +1,33 @@
+"""The problems of the stored checkpoints. Those in `format_1*` were written by version 0.2.0."""
+
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+import ofwjax
+from ofwjax import layers, sets
+
+STREAM = np.random.default_rng(0).normal(0.5, 0.5, size=(60, 4)).astype("float32")
+START = jnp.zeros(4)
+
+
+def sweep(checkpoint, penalty=jnp.square, length=60, metric=jnp.sum, **options):
+    def make_opt():
+        return ofwjax.ofw(sets.L1Ball(), optax.cosine_decay_schedule(0.2, length))
+
+    def loss_fn(x, target, lam):
+        return jnp.sum((x - target) ** 2) + lam * penalty(x).sum()
+
+    metrics = {"size": lambda round: metric(round.params)}
+    grid = {"lam": [0.0, 1.0, 10.0]}
+    return ofwjax.sweep(
+        make_opt, loss_fn, START, STREAM, grid, metrics=metrics, checkpoint=checkpoint, **options
+    )
+
+
+def rescaled(checkpoint, **options):
+    opt = optax.chain(layers.rescaled_ofw(sets.L2Ball(), 0.05, rescale="gradient"))
+    loss_fn = lambda x, target: jnp.sum((x - target) ** 2)  # noqa: E731
+    return ofwjax.run_stream(
+        opt, loss_fn, START, STREAM, chunk_size=10, checkpoint=checkpoint, **options
+    )
