@@ -72,12 +72,32 @@ def steered(x):
 steered.defvjp(lambda x: (x, None), lambda _, g: (g + KNOB.value,))
 
 
+LEVEL = 1.0
+
+
+def level():
+    return LEVEL
+
+
+def imported(x, target):
+    from os import environ
+
+    return float(environ["LEVEL"]) * square(x, target)
+
+
+def marked(x, target):
+    return marked.weight * square(x, target)
+
+
 def schedule(count):
     return KNOB.value / 4
 
 
 READERS = {
     "a global": (OPT, penalised),
+    "a number": (OPT, lambda x, t: sum(level() * r**2 for r in x - t)),
+    "an import": (OPT, imported),
+    "a function's attribute": (OPT, marked),
     "an object": (OPT, Weighted()),
     "an array changed in place": (OPT, lambda x, t: square(x, KNOB.array * t)),
     "a partial": (OPT, Partial(functools.partial(penalised))),
@@ -101,9 +121,11 @@ READERS = {
 
 
 @pytest.fixture(autouse=True)
-def turn():
+def turn(monkeypatch):
     def turn(value):
-        KNOB.value, KNOB.array[:] = value, value
+        global LEVEL
+        LEVEL = marked.weight = KNOB.value = KNOB.array[:] = value
+        monkeypatch.setenv("LEVEL", str(value))
 
     turn(1.0)
     return turn

@@ -18,7 +18,7 @@ import numpy as np
 from ofwjax import _xla
 from ofwjax._compile.arguments import Skeleton, constant, is_data, split
 from ofwjax._compile.descriptions import NeedsTracing, describe, describe_equations
-from ofwjax._compile.functions import Recorder, Signature, Trace
+from ofwjax._compile.functions import Recorder, Signature, Trace, current_trace
 from ofwjax._context import at_top_level, default_platform, on_cpu, settings_token, tracing_for
 
 __all__ = ["Bound", "compiled", "constant", "is_data", "is_tuned"]
@@ -213,7 +213,7 @@ def _trace_again(
     skeleton: Skeleton, signatures: list[Signature]
 ) -> list[tuple[Signature, Trace]] | None:
     try:
-        return [(s, Trace(skeleton.others[s.place], s)) for s in signatures]
+        return [(s, current_trace(skeleton.others[s.place], s)) for s in signatures]
     except Exception:  # the signatures may be those of another function; a real error will recur
         return None
 

@@ -1,7 +1,7 @@
 """A call's arguments, split into the arrays that are traced and everything else."""
 
 from collections.abc import Hashable, Iterable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
@@ -9,6 +9,8 @@ from jax.tree_util import Partial
 
 from ofwjax._compile.descriptions import HostFunction, describe, is_library_function
 from ofwjax._tree import PyTree
+
+T = TypeVar("T")
 
 _DATA = (float, complex, np.ndarray, np.generic, jax.Array)
 
@@ -18,7 +20,7 @@ def is_data(leaf: Any) -> bool:
     return isinstance(leaf, _DATA)
 
 
-def constant(tree: PyTree) -> PyTree:
+def constant(tree: T) -> T:
     """`lax.stop_gradient` for a tree that may also hold functions and other objects."""
     return jax.tree.map(lambda x: jax.lax.stop_gradient(x) if is_data(x) else x, tree)
 

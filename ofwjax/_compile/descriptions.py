@@ -73,7 +73,7 @@ class _Identity:
         if not isinstance(self.value, FunctionType):
             return type(self.value).__name__
         code, scope = self.value.__code__, self.value.__globals__
-        named = (*code.co_consts, *_closure(self.value), *map(scope.get, code.co_names))
+        named = (*code.co_consts, *closure(self.value), *map(scope.get, code.co_names))
         numbers = [value for value in named if isinstance(value, int | float | np.ndarray)]
         return repr((code.co_code, code.co_names, describe(numbers, live=True)))
 
@@ -118,7 +118,7 @@ def describe(value: Any, *, live: bool = False) -> Hashable:
     def each(values: Iterable[Any]) -> tuple[Hashable, ...]:
         return tuple(describe(item, live=live) for item in values)
 
-    kind = type(value)
+    kind: Any = type(value)
     if isinstance(value, type) and not live and _has_user_methods(value):
         raise NeedsTracing
     if isinstance(value, _PLAIN):
@@ -131,7 +131,7 @@ def describe(value: Any, *, live: bool = False) -> Hashable:
         return _describe_array(value, live)
     if is_library_function(value):
         defaults = value.__defaults__, value.__kwdefaults__
-        return value.__code__, each(_closure(value)), each(defaults)
+        return value.__code__, each(closure(value)), each(defaults)
     if kind is MethodType:
         return each((value.__func__, value.__self__))
     if isinstance(value, functools.partial):
@@ -156,7 +156,7 @@ def describe(value: Any, *, live: bool = False) -> Hashable:
     return _Identity(value)
 
 
-def _closure(function: FunctionType) -> list[Any]:
+def closure(function: FunctionType) -> list[Any]:
     """What a function's free variables hold, less itself and those that are not yet assigned."""
     values = []
     for cell in function.__closure__ or ():
@@ -186,9 +186,9 @@ def describe_equations(
 
     With `derivatives`, the key covers the custom derivative rules inside it too.
     """
-    jaxpr = getattr(closed, "jaxpr", closed)
+    jaxpr: Any = getattr(closed, "jaxpr", closed)
     inputs = *jaxpr.constvars, *jaxpr.invars
-    numbers = {variable: number for number, variable in enumerate(inputs)}
+    numbers: dict[Any, Hashable] = {variable: number for number, variable in enumerate(inputs)}
 
     def operand(equation: jaxprs.Equation | None, atom: Any) -> Hashable:
         if not jaxprs.is_literal(atom):

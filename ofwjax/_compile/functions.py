@@ -5,8 +5,10 @@ Compiled code takes those values as arguments, so it serves every function with 
 """
 
 import functools
+import operator
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +16,7 @@ from jax import lax
 
 from ofwjax._compile.arguments import Skeleton, split
 from ofwjax._compile.descriptions import NeedsTracing, describe_equations
+from ofwjax._compile.snapshots import snapshot
 from ofwjax._context import settings_token
 from ofwjax._xla import jaxprs
 
@@ -24,6 +27,7 @@ class Signature(NamedTuple):
     place: int
     arguments: Skeleton
     types: tuple[Any, ...]
+    key: Hashable  # of the arguments and their types
 
 
 class Trace:
@@ -67,6 +71,23 @@ class Trace:
 
         outputs = jaxprs.replay(self._closed, jaxpr.eqns, apply, *data, constants=constants)
         return self._outputs.fill(lifted(None, jaxpr.outvars, outputs))
+
+
+# For each simple function that is still alive: its snapshot, and its traces under that snapshot.
+_traces: WeakKeyDictionary[Any, tuple[list[Any], dict[Hashable, Trace]]] = WeakKeyDictionary()
+
+
+def current_trace(function: Callable[..., Any], signature: Signature) -> Trace:
+    """The function's trace as it is now, which is an earlier one if it cannot have changed."""
+    if (objects := snapshot(function)) is None:
+        return Trace(function, signature)
+    before, traces = _traces.get(function, ([], {}))
+    if len(before) != len(objects) or not all(map(operator.is_, before, objects)):
+        _, traces = _traces[function] = objects, {}
+    key = settings_token(), signature.key
+    if key not in traces:
+        traces[key] = Trace(function, signature)
+    return traces[key]
 
 
 def _is_lifted(equation: jaxprs.Equation | None, atom: Any) -> bool:
@@ -132,13 +153,14 @@ class Recorder:
         from jax.extend.core import set_current_trace
 
         function, (arguments, data) = self._functions[place], split((args, kwargs))
-        signature = Signature(place, arguments, tuple(map(jax.typeof, data)))
+        types = tuple(map(jax.typeof, data))
         try:
-            key = place, arguments.key(), signature.types
+            signature = Signature(place, arguments, types, (arguments.key(), types))
+            key = place, signature.key
             if settings_token() is not self._settings:
                 raise NeedsTracing
             if key not in self._replays:
-                trace = Trace(function, signature)
+                trace = current_trace(function, signature)
                 with set_current_trace(self._outer):
                     variables = lax.optimization_barrier(trace.values)
                 self.traces.append((signature, trace))

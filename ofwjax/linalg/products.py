@@ -1,18 +1,17 @@
 """Products at full precision on every backend."""
 
-import functools
-
 import jax
 import jax.numpy as jnp
-from jax import lax
 
+from ofwjax._context import on_cpu, per_platform
 from ofwjax._tree import PyTree, Scalar, promote, widen
 
 
+@jax.jit(inline=True)
+@per_platform
 def matmul(a: jax.Array, b: jax.Array) -> jax.Array:
     """`a @ b`. Accelerators round the inputs unless told not to; on the CPU, saying so is slow."""
-    exact = functools.partial(jnp.matmul, precision="highest")
-    return lax.platform_dependent(a, b, cpu=jnp.matmul, default=exact)
+    return jnp.matmul(a, b, precision=None if on_cpu() else "highest")
 
 
 def multiply(x: jax.Array, factor: Scalar) -> jax.Array:

@@ -2,7 +2,7 @@
 
 `jnp.argmax` is not vectorised on the CPU, and `jnp.max` of a long vector can lose a NaN there. So
 these compare floats through their bits: as integers, magnitudes keep their order, and infinity
-and NaN come last.
+and NaN come last. A round uses them many times, so an inlined `jit` keeps their traces.
 """
 
 from collections.abc import Callable
@@ -32,6 +32,10 @@ def _negated_key(x: jax.Array) -> jax.Array:
     return jnp.where(_bits(x) < 0, _magnitude_key(x), -_magnitude_key(x))
 
 
+def _same(keys: jax.Array) -> jax.Array:
+    return keys
+
+
 def negated_positions(size: int) -> jax.Array:
     """0, -1, -2 and so on. XLA makes these once, but would count 0, 1, 2 slowly in every round."""
     return -lax.iota(jnp.int32, size)
@@ -41,6 +45,7 @@ def _max(keys: jax.Array) -> jax.Array:
     return reduce_rows(keys)[0]
 
 
+@jax.jit(static_argnames="key", inline=True)
 @per_platform
 def _first_max(x: jax.Array, key: Callable[[jax.Array], jax.Array]) -> tuple[jax.Array, jax.Array]:
     """The largest key of a vector, and the lowest index that has it."""
@@ -52,7 +57,7 @@ def _first_max(x: jax.Array, key: Callable[[jax.Array], jax.Array]) -> tuple[jax
         return largest, -_max(jnp.where(keys == largest, negated_positions(x.size), -x.size))
     # Read a long vector once, on every core, and then search only the block that won.
     peaks = reduce_blocks(keys)
-    largest, block = _first_max(peaks, lambda keys: keys)
+    largest, block = _first_max(peaks, _same)
     start = jnp.minimum(block * BLOCK, x.size - BLOCK)
     return largest, start + _first_max(lax.dynamic_slice(x, [start], [BLOCK]), key)[1]
 
@@ -83,6 +88,7 @@ def safe_scale(magnitude: jax.Array) -> jax.Array:
     return jnp.where(magnitude < tiny, 1.0, jnp.minimum(magnitude, 0.25 / tiny))
 
 
+@jax.jit(inline=True)
 def norm(x: jax.Array) -> jax.Array:
     """The Euclidean norm, at any scale, with derivative zero at zero."""
     scale = safe_scale(max_magnitude(x))
@@ -90,6 +96,7 @@ def norm(x: jax.Array) -> jax.Array:
     return jnp.where(squared == 0, 0.0, scale * jnp.sqrt(jnp.where(squared == 0, 1.0, squared)))
 
 
+@jax.jit(inline=True)
 def unit(x: jax.Array) -> jax.Array:
     """`x` over its Euclidean norm, for `x` of moderate scale. Zero stays zero."""
     squared = dot(x, x)

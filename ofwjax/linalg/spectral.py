@@ -1,8 +1,8 @@
 """The top eigenpair and the top singular triplet of an operator, with their derivatives."""
 
 from collections.abc import Callable
-from functools import partial
-from typing import Any, NamedTuple
+from functools import partial, wraps
+from typing import Any, NamedTuple, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +17,8 @@ from ofwjax.linalg.operators import Matvec, Operator, as_operator
 from ofwjax.linalg.products import divide, dot, matmul, multiply
 from ofwjax.linalg.reductions import max_magnitude, safe_scale, unit
 from ofwjax.linalg.squaring import by_squaring
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 TOLERANCE = 1e-3
 
@@ -43,6 +45,18 @@ class SingularTriplet(NamedTuple):
     converged: jax.Array
 
 
+def _kept_if_dense(function: F) -> F:
+    """Trace once for each shape of dense matrix. An operator's functions are new every time."""
+    kept = jax.jit(function, static_argnames=("tolerance", "max_steps"), inline=True)
+
+    @wraps(function)
+    def call(matrix: Any, **options: Any) -> Any:
+        return (kept if _is_dense(matrix) else function)(matrix, **options)
+
+    return cast(F, call)
+
+
+@_kept_if_dense
 @per_platform
 def top_eigenpair(
     matrix: Any, *, tolerance: float = TOLERANCE, max_steps: int | None = None, seed: Scalar = 0
@@ -66,6 +80,7 @@ def top_eigenpair(
     return Eigenpair(value, vector, converged)
 
 
+@_kept_if_dense
 @per_platform
 def top_singular_triplet(
     matrix: Any, *, tolerance: float = TOLERANCE, max_steps: int | None = None, seed: Scalar = 0
