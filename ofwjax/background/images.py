@@ -1,7 +1,6 @@
 """Read image files, each of one page or of many. Needs the `apps` extra."""
 
 import re
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from fractions import Fraction
@@ -22,12 +21,10 @@ def pages(path: Path) -> Iterator[np.ndarray]:
     """Each page, upright and at its full bit depth: grey (height, width), RGB or RGBA."""
     with _opened(path) as file:
         # Pillow holds colour in eight bits, which is too few to find a narrow band of values in.
-        if file.mode.startswith("RGB") and (
-            file.format in ("JPEG2000", "PPM") or (file.format == "PNG" and _is_16_bit(file))
-        ):
+        if file.mode.startswith("RGB") and _may_be_deep(file):
+            if file.format == "TIFF" and file.is_animated:  # FFmpeg reads only the first page
+                raise ValueError("it is a stack in 16-bit colour. Save each page as a file")
             yield from Video(path).frames()
-        elif file.mode.startswith("RGB") and file.format == "TIFF" and _is_16_bit(file):
-            yield from _16_bit_colour_pages(file, path)
         else:
             yield from map(_pixels, _each_page(file))
 
@@ -99,27 +96,9 @@ def _pixels(page: Any) -> np.ndarray:
     return np.asarray(image.convert("RGBA" if image.has_transparency_data else "RGB"))
 
 
-def _is_16_bit(file: Any) -> bool:
-    return ";16" in str(file.tile[0].args)
-
-
-def _16_bit_colour_pages(file: Any, path: Path) -> Iterator[np.ndarray]:
-    """Pillow keeps each value's high byte, so the other byte order gives the low one.
-
-    FFmpeg is no help here, as it reads only a TIFF's first page.
-    """
-    swapped = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
-    with Image.open(path) as again:
-        for high, low in zip(_each_page(file), _each_page(again), strict=True):
-            low.tile = [
-                tile._replace(args=(tile.args[0][:-1] + swapped[tile.args[0][-1]], *tile.args[1:]))
-                for tile in low.tile
-            ]
-            # Compressed colour planes ignore the byte order, and give the high byte twice.
-            is_coarse = low.use_load_libtiff and low.tag_v2.get(Tag.PlanarConfiguration) == 2
-            pixels = _pixels(high)
-            if is_coarse and np.ptp(pixels) < 64 and pixels.any():
-                raise ValueError(
-                    "its 16-bit colours are in compressed planes. Save it uncompressed"
-                )
-            yield pixels.astype(np.uint16) << 8 | _pixels(low)
+def _may_be_deep(file: Any) -> bool:
+    if file.format == "TIFF":
+        return 16 in file.tag_v2.get(Tag.BitsPerSample, ())
+    return file.format in ("JPEG2000", "PPM") or (
+        file.format == "PNG" and ";16" in file.tile[0].args
+    )

@@ -221,4 +221,4 @@ class Auto:
             unconverged=state.unconverged + unconverged.sum(dtype=state.unconverged.dtype),
         )
         way = difference(centre, played)
-        return advance(way, jnp.ones_like(scales.length), params, state)
+        return advance(way, jnp.ones_like(scales.length), params, state, coarse=True)

@@ -84,15 +84,18 @@ def aim(
 
 
 def advance(
-    way: PyTree, step_size: jax.Array, params: PyTree, state: FrankWolfeState
+    way: PyTree, step_size: jax.Array, params: PyTree, state: FrankWolfeState, coarse: bool = False
 ) -> tuple[PyTree, FrankWolfeState]:
-    """End the round: return the updates that go `step_size` of the way."""
+    """End the round: return the updates that go `step_size` of the way.
+
+    `coarse` promises that no step is small enough to be rounded away, which saves some work.
+    """
     step_size = jnp.where(state.sound, step_size, jnp.nan)
     move = times(step_size, way)
     if state.remainder is not None:
         move = add(move, state.remainder)
         state = state._replace(remainder=jax.tree.map(rounding.lost_in_rounding, move, params))
-    else:
+    elif not coarse:
         move = rounding.dither(move, params, step_size, state.count)
     # A Python step size would make the flag weakly typed, and the caller's jit trace again.
     sound = jnp.isfinite(step_size).astype(bool)
@@ -128,10 +131,10 @@ class FrankWolfe:
     domain: Set
     direction: DirectionRule
     step_size: Rate
-    fine_steps: bool = static()
+    fine_steps: bool | None = static()  # None where that is not known in advance
 
     def init(self, params: PyTree) -> FrankWolfeState:
-        return init_state(self.domain, params, self.direction.init(params), self.fine_steps)
+        return init_state(self.domain, params, self.direction.init(params), bool(self.fine_steps))
 
     def update(
         self, gradient: PyTree, state: FrankWolfeState, params: PyTree, **extra: Any
@@ -141,15 +144,16 @@ class FrankWolfe:
         way, state = aim(
             self.domain, direction, params, state._replace(direction_state=direction_state)
         )
-        return advance(way, rate_at(self.step_size, state.count), params, state)
+        step_size = rate_at(self.step_size, state.count)
+        return advance(way, step_size, params, state, coarse=self.fine_steps is False)
 
 
 def frank_wolfe(
     domain: Any, direction: DirectionRule, step_size: Rate
 ) -> optax.GradientTransformationExtraArgs:
     """The Frank-Wolfe method that follows a direction rule with a given step size."""
-    fine_steps = isinstance(step_size, float | np.floating) and 0 < step_size < rounding.FINE_STEP
-    return transformation(FrankWolfe(as_set(domain), direction, step_size, bool(fine_steps)))
+    fine_steps = rounding.is_fine(step_size)
+    return transformation(FrankWolfe(as_set(domain), direction, step_size, fine_steps))
 
 
 class Method(Protocol):

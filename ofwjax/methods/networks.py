@@ -212,5 +212,5 @@ def decentralised_conditional_gradient(
     """
     domain = sets.as_set(domain)
     direction = hazan_leader(domain, gradient_bound, horizon)
-    agent = FrankWolfe(domain, direction, decay(1.0, 0.0, 0.5), False)
+    agent = FrankWolfe(domain, direction, decay(1.0, 0.0, 0.5), None)
     return transformation(ConditionalGradient(agent, _check_mixing(mixing)))

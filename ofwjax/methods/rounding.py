@@ -13,9 +13,15 @@ from jax import lax
 
 from ofwjax._tree import PyTree, wide_zeros, widen
 from ofwjax.linalg.trees import add
+from ofwjax.methods.rates import Rate
 
 # Below this step, float32 can stall more than 1e-4 of the radius away from a vertex.
 FINE_STEP = 5e-4
+
+
+def is_fine(step_size: Rate) -> bool | None:
+    """Whether a step is small enough for float32 to lose; None unless it is a plain float."""
+    return bool(0 < step_size < FINE_STEP) if isinstance(step_size, float | np.floating) else None
 
 
 def init_remainder(params: PyTree, fine_steps: bool) -> PyTree | None:
@@ -38,15 +44,17 @@ def dither(move: PyTree, params: PyTree, step_size: jax.Array, count: jax.Array)
     The offset is under half of each entry's spacing. It follows the multiples of the golden ratio,
     so over any stretch of rounds it is spread evenly, and the rounding errors cancel.
     """
-    phase = (count.astype(jnp.uint32) * np.uint32(0x9E3779B9)).astype(jnp.int32)
-    share = jnp.where(step_size < FINE_STEP, (phase >> 8).astype(jnp.float32) * 2.0**-24, 0)
+    phase = count.astype(jnp.uint32) * np.uint32(0x9E3779B9) >> 8
+    share = phase.astype(jnp.int32).astype(jnp.float32) * 2.0**-24 - 0.5
+    share = jnp.where(step_size < FINE_STEP, share, 0) * 2.0**-23
 
     def offset(move: jax.Array, x: jax.Array) -> jax.Array:
         if x.dtype != jnp.float32:
             return move
         exponent = lax.bitcast_convert_type(lax.stop_gradient(x), jnp.int32) & 0x7F800000
-        spacing = lax.bitcast_convert_type(exponent, jnp.float32) * 2.0**-23
-        return move + jnp.where(move == 0, 0, share * spacing)
+        return move + jnp.where(
+            move == 0, 0, share * lax.bitcast_convert_type(exponent, jnp.float32)
+        )
 
     return jax.tree.map(offset, move, params)
 

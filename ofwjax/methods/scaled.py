@@ -17,6 +17,7 @@ from ofwjax._tree import PyTree, ravel, real_like
 from ofwjax._xla.one_pass import LONG
 from ofwjax.linalg.reductions import entry, max_magnitude
 from ofwjax.lmo.vectors import l1_nonzero, simplex_nonzero
+from ofwjax.methods import rounding
 from ofwjax.methods.directions import Average, Gradient
 from ofwjax.methods.kernel import FrankWolfe, FrankWolfeState, method_of, pull
 from ofwjax.methods.rates import rate_at
@@ -87,10 +88,12 @@ class Scaled(NamedTuple):
 
         overflowing = method.domain.radius > _LEAST_SCALE * jnp.finfo(scale.dtype).max / 2
         small = (scale < _LEAST_SCALE) | overflowing
-        return Scaled._add(*only_if(small, settle, (shrunk, index, step_size * value)))
+        dither = partial(rounding.dither, step_size=step_size, count=before.count)
+        return Scaled._add(*only_if(small, settle, (shrunk, index, step_size * value)), dither)
 
-    def _add(self, index: jax.Array, amount: jax.Array) -> "Scaled":
+    def _add(self, index: jax.Array, amount: jax.Array, dither: Any = None) -> "Scaled":
         vector, unravel = ravel(self.entries)
-        added = entry(vector, index) + amount / self.scale
+        old, move = entry(vector, index), amount / self.scale
+        added = old + (move if dither is None else dither(move, old))
         vector = lax.dynamic_update_index_in_dim(vector, added, index, 0)
         return self._replace(entries=unravel(vector))
