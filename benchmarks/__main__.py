@@ -16,7 +16,7 @@ import pandas as pd  # noqa: E402
 
 from benchmarks import harness, report  # noqa: E402
 
-SUITES = ["horizons", "oracles", "adaptive", "regret", "sweeps", "completion", "video"]
+SUITES = ["horizons", "calls", "oracles", "adaptive", "regret", "sweeps", "completion", "video"]
 
 
 def main():

@@ -99,6 +99,16 @@ def test_constants_that_differ_in_the_ninth_digit_stay_apart(wrap, x64):
     assert result.losses[0] == pytest.approx(LONG, rel=1e-6)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "complex64"])
+@pytest.mark.parametrize("shape", [(2**19,), (2**17, 3), (3, 2**17), (2**13, 64)], ids=str)
+def test_a_long_sum_loses_no_digits(shape, dtype):
+    def loss_fn(x, terms):
+        return x + jnp.stack([terms.sum(), terms.sum(0).sum(), terms.sum(-1).sum()]).real.mean()
+
+    result = ofwjax.run(optax.sgd(0.0), loss_fn, 0.0, jnp.full((1, *shape), 0.1, dtype))
+    assert float(result.losses[0]) == pytest.approx(0.1 * np.prod(shape), rel=2e-5)
+
+
 def test_the_switch_and_an_untested_version_turn_the_rewrites_off(monkeypatch):
     monkeypatch.setattr(_xla, "evaluate_rewritten", None)  # a call would fail
     monkeypatch.setenv("OFWJAX_REWRITES", "0")

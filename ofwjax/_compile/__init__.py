@@ -65,7 +65,7 @@ class _Executable:
             return jax.core.eval_jaxpr(jaxpr.jaxpr, [], *donated, *kept)
 
         run.__name__, self.jaxpr = name, jaxpr
-        options = _xla.COMPILER_OPTIONS if tuned else None  # only the outermost jit may have any
+        options = _xla.compiler_options(jaxpr) if tuned else None  # only the outermost jit has any
         self.run = jax.jit(run, donate_argnums=0, compiler_options=options)
 
 

@@ -9,15 +9,11 @@ from typing import Any
 
 import jax
 
-from ofwjax._xla.jaxprs import ClosedJaxpr
+from ofwjax._xla.jaxprs import ClosedJaxpr, walk
 from ofwjax._xla.one_kernel import mark_small_loops
-from ofwjax._xla.one_pass import merge_reductions
+from ofwjax._xla.one_pass import LONG, merge_reductions
 
-TESTED_VERSIONS = {"0.10.0", "0.10.1", "0.10.2", "0.11.0", "0.11.2", "0.12.0", "0.12.1", "0.12.2"}
-
-# This pass turns each sum of over 32 entries into a cascade of unvectorised window sums, which
-# makes a round on 100 to 1,000 entries five times slower.
-COMPILER_OPTIONS = {"xla_disable_hlo_passes": "tree_reduction_rewriter"}
+TESTED_VERSIONS = {"0.10.2", "0.11.0", "0.11.2", "0.12.0", "0.12.1", "0.12.2"}
 
 
 def rewrites_enabled() -> bool:
@@ -26,6 +22,21 @@ def rewrites_enabled() -> bool:
     if switch not in ("0", "1"):
         raise ValueError(f"OFWJAX_REWRITES must be 0 (off) or 1 (on), got {switch!r}.")
     return switch == "1" and jax.__version__ in TESTED_VERSIONS
+
+
+def compiler_options(closed: ClosedJaxpr) -> dict[str, Any]:
+    """The options to compile a jaxpr with.
+
+    One pass turns each sum of over 32 entries into a cascade of unvectorised window sums, which
+    makes a round on 100 to 1,000 entries five times slower. A long sum of real numbers is accurate
+    without it, from jax 0.10.2 on. But a long complex one would be added a term at a time.
+    """
+    for equation, _ in walk(closed.eqns):
+        if equation.primitive.name == "reduce_sum":
+            terms, total = equation.invars[0].aval, equation.outvars[0].aval
+            if total.dtype.kind == "c" and terms.size >= LONG * total.size:
+                return {}
+    return {"xla_disable_hlo_passes": "tree_reduction_rewriter"}
 
 
 def evaluate_rewritten(closed: ClosedJaxpr, *inputs: Any) -> list[Any]:

@@ -94,6 +94,15 @@ def _has_long_sum(closed: ClosedJaxpr) -> bool:
     return any(_is_long_sum(equation) for equation, _ in jaxprs.walk(closed.jaxpr.eqns))
 
 
+def _is_mergeable(equation: Equation) -> bool:
+    return equation.params.get("name") == "_mergeable_reduction"
+
+
+def _hides_reductions(call: Equation) -> bool:
+    inside = [equation for equation, _ in jaxprs.walk(jaxprs.body(call).jaxpr.eqns)]
+    return any(_is_long_sum(equation) or _is_mergeable(equation) for equation in inside)
+
+
 def _flatten(bind: Any, closed: ClosedJaxpr, *inputs: Any) -> list[Any]:
     """Evaluate with calls inlined, long sums taken by blocks, and loop bodies merged."""
 
@@ -102,7 +111,7 @@ def _flatten(bind: Any, closed: ClosedJaxpr, *inputs: Any) -> list[Any]:
         if name in jaxprs.LOOPS:
             merged = merge_reductions(jaxprs.body(equation))
             return jaxprs.bind(jaxprs.with_body(equation, merged), *inputs)
-        if name in jaxprs.BODIES and _has_long_sum(jaxprs.body(equation)):
+        if name in jaxprs.BODIES and _hides_reductions(equation):
             return _flatten(bind, jaxprs.body(equation), *inputs)
         if _is_long_sum(equation) and inputs[0].ndim > 1:
             return [reduce_rows(*inputs)[0].sum(sorted(equation.params["axes"])[:-1])]
@@ -128,8 +137,9 @@ def _in_stages(equations: list[Equation]) -> list[Equation | _Pass]:
     steps = []
     for equation in equations:
         stage = max((ready[v] for v in jaxprs.variables(equation.invars)), default=0)
-        named = equation.params.get("name") == "_mergeable_reduction"
-        mergeable = named and equation.invars[0].aval.ndim == 2  # and not under vmap
+        mergeable = (
+            _is_mergeable(equation) and equation.invars[0].aval.ndim == 2
+        )  # and not under vmap
         ready.update(dict.fromkeys(equation.outvars, stage + mergeable))
         if not mergeable:
             steps.append((stage, False, equation))

@@ -19,7 +19,7 @@ from ofwjax.completion.ids import Ids, as_array
 from ofwjax.completion.replay import BLOCK
 from ofwjax.runners.chunks import scan_chunks
 
-FORMAT = 1
+FORMAT = 2  # format 1 lacks only `older`
 MEMORY = 2**24  # the most ratings that are kept for replay
 
 _CHUNK_RATINGS = 16_384
@@ -63,6 +63,7 @@ class RatingModel:
         check_range("first_guess", first_guess, -1e15, 1e15)
         self._users, self._items = Ids([]), Ids([])
         self._state = _blank_state(*self._sizes(self._users, self._items, 0), float(first_guess))
+        self._older = [np.zeros((2, 0), np.int32)]  # who rated what, of the ratings not kept
 
     @staticmethod
     def _sizes(users: Ids, items: Ids, ratings: int) -> tuple[int, int, int]:
@@ -127,8 +128,20 @@ class RatingModel:
             done += parts[-1].shape[1]
             if on_progress:
                 on_progress(parts[-1].shape[1])
+        if self.ratings_seen + count > MEMORY:
+            self._older = [*self._older, self._displaced(np.stack(columns[:2]))]
         self._users, self._items, self._state = user_ids, item_ids, state
         return Predictions(*np.concatenate(parts, 1))
+
+    def _displaced(self, pairs: np.ndarray) -> np.ndarray:
+        """The users and items of the ratings that these push out of the ring of kept ratings."""
+        seen = self.ratings_seen
+        numbers = np.arange(max(seen - MEMORY, 0), seen + pairs.shape[1] - MEMORY)
+        kept = [
+            np.ravel(x)[numbers[numbers < seen] % MEMORY]
+            for x in jax.device_get(self._state.memory[:2])
+        ]
+        return np.hstack([np.stack(kept), pairs[:, numbers[numbers >= seen] - seen]])
 
     def predict(self, users: Any, items: Any) -> np.ndarray:
         """The ratings that these users would give these items. Either may be new."""
@@ -144,8 +157,9 @@ class RatingModel:
         """Up to k (item, predicted rating) pairs that the user has not rated, best first."""
         check_count("k", k)
         row, memory = self._users.rows("user", [user], admit=False)[0], self._state.memory
-        users, items = (np.ravel(x)[: self.ratings_seen] for x in jax.device_get(memory[:2]))
-        candidates = np.setdiff1d(np.arange(len(self._items.ids)), items[users == row])
+        kept = [np.ravel(x)[: self.ratings_seen] for x in jax.device_get(memory[:2])]
+        rated = np.concatenate([items[users == row] for users, items in (kept, *self._older)])
+        candidates = np.setdiff1d(np.arange(len(self._items.ids)), rated)
         ids = np.array(self._items.ids, object)[candidates]
         ratings = self.predict(np.array(user, object), ids)
         # Predictions tie at the top of the scale; prefer the item that more is known of.
@@ -165,6 +179,7 @@ class RatingModel:
         arrays: dict[str, Any] = {
             _name(key): x for key, x in jax.tree.leaves_with_path(self._state)
         }
+        arrays["older"] = np.hstack(self._older)
         with staged(path.parent) as scratch, (scratch / path.name).open("wb") as file:
             np.savez_compressed(file, format=FORMAT, ids=np.frombuffer(ids, np.uint8), **arrays)
             file.flush()
@@ -176,17 +191,18 @@ class RatingModel:
         model = cls()
         try:
             with open(path, "rb") as file, np.lib.npyio.NpzFile(file) as archive:
-                if (version := int(archive["format"])) == FORMAT:
+                if 1 <= (version := int(archive["format"])) <= FORMAT:
                     ids = json.loads(archive["ids"].tobytes())
                     model._users, model._items = Ids(ids["users"]), Ids(ids["items"])
                     model._state = jax.tree.map_with_path(
                         lambda key, _: jax.device_put(archive[_name(key)]), model._state
                     )
+                    model._older = [archive["older"]] if version > 1 else model._older
                     return model
         except (KeyError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
             raise ValueError(f"{path} is damaged, or is not a model that ofwjax saved.") from error
         raise ValueError(
-            f"{path} has format {version}, and this ofwjax reads {FORMAT}. Upgrade it."
+            f"{path} has format {version}, and this ofwjax reads up to {FORMAT}. Upgrade it."
         )
 
 

@@ -29,16 +29,21 @@ class Played(NamedTuple):
 
 
 def scan_chunks(
-    kernel: Kernel, carry: PyTree, chunks: Iterable[PyTree], size: int | None = None
+    kernel: Kernel,
+    carry: PyTree,
+    chunks: Iterable[PyTree],
+    size: int | None = None,
+    read_ahead: bool = True,
 ) -> Iterator[Played]:
-    """Play each chunk, while a thread loads the next one.
+    """Play each chunk. With `read_ahead`, a thread loads the next one meanwhile.
 
     Chunks are cut or padded to `size` rounds (by default the first one's), so the kernel compiles
     once. A carry's buffers go to the next chunk: copy what must outlive that. If the iterable
     raises, all that it gave before has been yielded.
     """
     carry, play = copy(carry), None
-    for chunk, rounds in ahead(_resized(chunks, size)):
+    resized = _resized(chunks, size)
+    for chunk, rounds in ahead(resized) if read_ahead else resized:
         play = play or play_chunk.bind(carry, kernel, chunk, np.int32(rounds))
         carry, outputs = play(carry, kernel, chunk, np.int32(rounds))
         yield Played(carry, outputs, chunk, rounds)

@@ -58,8 +58,8 @@ def run_stream(
         chunk_size: The rounds in one compiled call. By default the first chunk's length, or a few
             megabytes of single batches.
         curves: If False, keep no losses or metrics, so that memory is constant for ever.
-        on_chunk: Called with each chunk's result. Returning True ends the stream; one more chunk
-            will have been read from it, and not played.
+        on_chunk: Called with each chunk's result. Returning True ends the stream. The next chunk is
+            read only after it returns, so the stream can be taken up where it was left.
         checkpoint: A folder in which to save progress, and from which to resume bit for bit.
 
     >>> import numpy as np
@@ -96,7 +96,8 @@ def run_stream(
             journal = Journal(store, kernel, start, chunk_size)
             progress, chunks = journal.resume(progress, open_at, callable(batches), curves)
             chunk_size = journal.chunk_size
-        played = scan_chunks(kernel, progress.carry, chunks, chunk_size)
+        # A chunk that was read ahead would be lost to a live source if `on_chunk` ended the stream.
+        played = scan_chunks(kernel, progress.carry, chunks, chunk_size, on_chunk is None)
         carry, _, history, unconverged = _follow(played, progress, journal, curves, on_chunk)
     report(-1, unconverged)
     losses, records = joined(history)

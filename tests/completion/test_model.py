@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 
 from ofwjax.completion import RatingModel, complete
+from ofwjax.completion.replay import BLOCK
 
 
 def tastes(count=12_000, seed=0):
@@ -101,3 +102,13 @@ def test_movielens(data, shuffled, limit):
     table = pd.read_csv(data / "movielens" / "ratings.csv")
     table = table.drop(columns="timestamp").sample(frac=1, random_state=1) if shuffled else table
     assert complete(table).rmse["model"] < limit
+
+
+def test_no_rated_item_is_recommended_once_its_rating_has_left_the_memory(monkeypatch, tmp_path):
+    monkeypatch.setattr("ofwjax.completion.model.MEMORY", BLOCK)
+    model, others = RatingModel(), np.arange(BLOCK) % 50
+    model.learn(np.append(99, others[:199]), np.append(0, others[:199]), np.ones(200))
+    model.learn(np.r_[99, others, 99], np.r_[1, others, 2], np.ones(BLOCK + 2))
+    model.save(tmp_path / "model.npz")
+    for one in model, RatingModel.load(tmp_path / "model.npz"):
+        assert {item for item, _ in one.recommend(99, k=50)} == set(range(3, 50))

@@ -54,10 +54,10 @@ def test_it_equals_one_run_however_the_rounds_arrive(compilations):
 
 def test_an_endless_stream_stops_on_request_and_keeps_no_curves():
     seen = []
-    result = play(
-        itertools.cycle(STREAM), curves=False, on_chunk=lambda r: seen.append(r) or len(seen) == 3
-    )
+    source = itertools.cycle(STREAM)
+    result = play(source, curves=False, on_chunk=lambda r: seen.append(r) or len(seen) == 3)
     assert result.losses.size == 0 and result.state.count == 30
+    np.testing.assert_array_equal(next(source), STREAM[30])
     np.testing.assert_array_equal(seen[0].params, play(STREAM[:10]).params)
 
 
