@@ -109,6 +109,7 @@ READERS = {
     "a derivative rule": (OPT, lambda x, t: square(steered(x), t)),
     "a schedule": (ofwjax.ofw(sets.L2Ball(), schedule), square),
     "a schedule in a chain": (optax.chain(ofwjax.ofw(sets.L2Ball(), schedule)), square),
+    "a number in a chain": (optax.chain(ofwjax.ofw(sets.L2Ball(), lambda _: level() / 4)), square),
     "optax's schedule": (optax.sgd(schedule), square),
     "a set's subclass": (ofwjax.ofw(Ball(), 0.2), square),
     "an oracle": (ofwjax.ofw(sets.Custom(Ball().lmo), 0.2), square),
@@ -193,7 +194,8 @@ def test_a_rebuilt_chain_or_subclass_compiles_nothing(compilations):
 @pytest.mark.usefixtures("standard_promotion")
 def test_a_second_call_traces_only_the_users_functions(name, chained, monkeypatch):
     opt, loss_fn = READERS[name]
-    opt = optax.chain(optax.scale_by_adam(), OPT) if chained else opt
+    if chained:
+        opt = optax.chain(optax.scale_by_adam(), ofwjax.ofw(sets.L2Ball(), lambda t: 2 / (t + 2)))
     first = ofwjax.run(opt, loss_fn, START, STREAM)
     monkeypatch.setattr(rounds, "after", None)  # tracing a round would now fail
     np.testing.assert_array_equal(ofwjax.run(opt, loss_fn, START, STREAM).losses, first.losses)

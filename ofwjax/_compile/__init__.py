@@ -17,7 +17,12 @@ import numpy as np
 
 from ofwjax import _xla
 from ofwjax._compile.arguments import Skeleton, constant, is_data, split
-from ofwjax._compile.descriptions import NeedsTracing, describe, describe_equations
+from ofwjax._compile.descriptions import (
+    NeedsTracing,
+    describe,
+    describe_equations,
+    is_library_function,
+)
 from ofwjax._compile.functions import Recorder, Signature, Trace, current_trace
 from ofwjax._context import at_top_level, default_platform, on_cpu, settings_token, tracing_for
 
@@ -191,7 +196,10 @@ def _describe_others(others: tuple[Any, ...]) -> tuple[Hashable, list[int], bool
     places, known = [], True
     for place, leaf in enumerate(others):
         try:
-            keys.append(None if leaf is None else describe(leaf))
+            # The user's own function is traced, so that its numbers become arguments. One that
+            # optax has closed over is out of reach, and is known by its snapshot if it has one.
+            wraps_it = is_library_function(leaf) or not callable(leaf)
+            keys.append(None if leaf is None else describe(leaf, simple=wraps_it))
         except NeedsTracing:
             keys.append(NeedsTracing)
             if callable(leaf) and not hasattr(leaf, "lmo"):

@@ -1,6 +1,5 @@
 """Hashable descriptions of objects and jaxprs, which are equal only if those behave alike."""
 
-import contextlib
 import dataclasses
 import enum
 import functools
@@ -9,13 +8,14 @@ import os
 import re
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Mapping
-from types import FunctionType, MethodType
+from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import jax
 import numpy as np
 import optax
 
+from ofwjax._compile.snapshots import closure, snapshot
 from ofwjax._tree import is_key
 from ofwjax._xla import jaxprs
 
@@ -109,14 +109,15 @@ def _has_user_methods(kind: type) -> bool:
     )
 
 
-def describe(value: Any, *, live: bool = False) -> Hashable:
+def describe(value: Any, *, live: bool = False, simple: bool = False) -> Hashable:
     """A key for an object, by value.
 
     The user's code raises `NeedsTracing`, unless it is `live`: called as the compiled code runs.
+    With `simple`, a function that has a snapshot is known by that.
     """
 
     def each(values: Iterable[Any]) -> tuple[Hashable, ...]:
-        return tuple(describe(item, live=live) for item in values)
+        return tuple(describe(item, live=live, simple=simple) for item in values)
 
     kind: Any = type(value)
     if isinstance(value, type) and not live and _has_user_methods(value):
@@ -132,6 +133,8 @@ def describe(value: Any, *, live: bool = False) -> Hashable:
     if is_library_function(value):
         defaults = value.__defaults__, value.__kwdefaults__
         return value.__code__, each(closure(value)), each(defaults)
+    if simple and (objects := snapshot(value)) is not None:
+        return tuple(map(_describe_reached, objects))
     if kind is MethodType:
         return each((value.__func__, value.__self__))
     if isinstance(value, functools.partial):
@@ -147,7 +150,7 @@ def describe(value: Any, *, live: bool = False) -> Hashable:
         if dataclasses.is_dataclass(value):
             return kind, each(getattr(value, field.name) for field in dataclasses.fields(value))
         if kind.__module__.startswith("optax"):
-            return kind, describe(vars(value), live=live)
+            return kind, each(vars(value).items())
         by_value = kind.__eq__ is not object.__eq__ and kind.__hash__ is not None
         if by_value and (live or not callable(value)):
             return value
@@ -156,13 +159,11 @@ def describe(value: Any, *, live: bool = False) -> Hashable:
     return _Identity(value)
 
 
-def closure(function: FunctionType) -> list[Any]:
-    """What a function's free variables hold, less itself and those that are not yet assigned."""
-    values = []
-    for cell in function.__closure__ or ():
-        with contextlib.suppress(ValueError):
-            values.append(cell.cell_contents)
-    return [value for value in values if value is not function]
+def _describe_reached(value: Any) -> Hashable:
+    """One object of a snapshot. What a tuple or a function holds comes later in the snapshot."""
+    if isinstance(value, tuple | FunctionType):
+        return len(value) if isinstance(value, tuple) else "function"
+    return value if isinstance(value, CodeType | ModuleType) or callable(value) else describe(value)
 
 
 def _describe_array(array: Any, live: bool) -> Hashable:

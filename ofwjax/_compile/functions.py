@@ -73,7 +73,7 @@ class Trace:
         return self._outputs.fill(lifted(None, jaxpr.outvars, outputs))
 
 
-# For each simple function that is still alive: its snapshot, and its traces under that snapshot.
+# For each simple function, or its code, while that is alive: the last snapshot and its traces.
 _traces: WeakKeyDictionary[Any, tuple[list[Any], dict[Hashable, Trace]]] = WeakKeyDictionary()
 
 
@@ -81,9 +81,11 @@ def current_trace(function: Callable[..., Any], signature: Signature) -> Trace:
     """The function's trace as it is now, which is an earlier one if it cannot have changed."""
     if (objects := snapshot(function)) is None:
         return Trace(function, signature)
-    before, traces = _traces.get(function, ([], {}))
-    if len(before) != len(objects) or not all(map(operator.is_, before, objects)):
-        _, traces = _traces[function] = objects, {}
+    # Lambdas of one body share their traces, unless those would keep an array alive.
+    owner: Any = function if any(isinstance(x, jax.Array) for x in objects) else objects.pop(0)
+    before, traces = _traces.get(owner, ([], {}))
+    if not traces or len(before) != len(objects) or not all(map(operator.is_, before, objects)):
+        _, traces = _traces[owner] = objects, {}
     key = settings_token(), signature.key
     if key not in traces:
         traces[key] = Trace(function, signature)

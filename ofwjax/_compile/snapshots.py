@@ -6,14 +6,13 @@ the same objects.
 """
 
 import builtins
+import contextlib
 import dis
 import functools
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import jax
-
-from ofwjax._compile.descriptions import closure
 
 _IMMUTABLE = (type(None), bool, int, float, complex, str, jax.Array)
 _PURE_MODULES = {"jax", "math", "ofwjax", "optax"}  # NumPy has a random state, and reads files
@@ -22,7 +21,7 @@ _MOST_OBJECTS = 256  # which also ends the walk through a function that calls it
 
 
 def snapshot(function: Any) -> list[Any] | None:
-    """The objects that a function reaches, or None if it could change while they stay the same."""
+    """A function's code and all that it reaches, or None if it could change while those do not."""
     objects = [function]
     for value in objects:
         parts = _parts(value)
@@ -30,6 +29,15 @@ def snapshot(function: Any) -> list[Any] | None:
             return None
         objects += parts
     return objects[1:] if type(function) is FunctionType else None
+
+
+def closure(function: FunctionType) -> list[Any]:
+    """What a function's free variables hold, less itself and those that are not yet assigned."""
+    values = []
+    for cell in function.__closure__ or ():
+        with contextlib.suppress(ValueError):
+            values.append(cell.cell_contents)
+    return [value for value in values if value is not function]
 
 
 def _parts(value: Any) -> list[Any] | None:

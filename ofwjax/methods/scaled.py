@@ -89,7 +89,8 @@ class Scaled(NamedTuple):
         overflowing = method.domain.radius > _LEAST_SCALE * jnp.finfo(scale.dtype).max / 2
         small = (scale < _LEAST_SCALE) | overflowing
         dither = partial(rounding.dither, step_size=step_size, count=before.count)
-        return Scaled._add(*only_if(small, settle, (shrunk, index, step_size * value)), dither)
+        shrunk, index, amount = only_if(small, settle, (shrunk, index, step_size * value))
+        return shrunk._add(index, amount, dither)
 
     def _add(self, index: jax.Array, amount: jax.Array, dither: Any = None) -> "Scaled":
         vector, unravel = ravel(self.entries)
