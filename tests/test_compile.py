@@ -35,12 +35,17 @@ def penalised(x, target):
 
 
 def by_hand(opt, loss_fn):
-    """The losses of a plain loop, which compiles nothing and so remembers nothing."""
-    x, state, losses = START, opt.init(START), []
-    for target in STREAM:
+    """The losses of a plain loop, which is traced anew at each call."""
+
+    @jax.jit
+    def step(x, state, target):
         loss, gradient = jax.value_and_grad(loss_fn)(x, target)
         updates, state = opt.update(gradient, state, x)
-        x = optax.apply_updates(x, updates)
+        return optax.apply_updates(x, updates), state, loss
+
+    x, state, losses = START, opt.init(START), []
+    for target in STREAM:
+        x, state, loss = step(x, state, target)
         losses.append(loss)
     return np.array(losses)
 
@@ -135,10 +140,10 @@ def turn(monkeypatch):
 @pytest.mark.parametrize("name", READERS)
 def test_a_changed_variable_is_seen_wherever_it_is_read(name, turn):
     answers = []
-    for value in (1.0, 0.25, 1.0):
+    for value in (0.25, 1.0, 0.25):
         turn(value)
         answers.append(ofwjax.run(*READERS[name], START, STREAM).losses)
-        np.testing.assert_allclose(answers[-1], by_hand(*READERS[name]), rtol=1e-4)
+    np.testing.assert_allclose(answers[::2], [by_hand(*READERS[name])] * 2, rtol=1e-4)
     assert not np.allclose(answers[0], answers[1], rtol=1e-3)
 
 

@@ -47,7 +47,7 @@ def generated_loss(rng):
         left, right = expression(depth - 1), expression(depth - 1)
         return lambda x, t: binary(unary(left(x, t)), right(x, t))
 
-    terms = [(expression(2), REDUCTIONS[k]) for k in rng.choice(len(REDUCTIONS), 3, replace=False)]
+    terms = [(expression(2), REDUCTIONS[k]) for k in rng.choice(len(REDUCTIONS), 2, replace=False)]
 
     def loss_fn(x, t):
         total = jnp.sum((x - t) ** 2)

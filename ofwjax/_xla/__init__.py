@@ -29,7 +29,7 @@ def compiler_options(closed: ClosedJaxpr) -> dict[str, Any]:
 
     One pass turns each sum of over 32 entries into a cascade of unvectorised window sums, which
     makes a round on 100 to 1,000 entries five times slower. A long sum of real numbers is accurate
-    without it, from jax 0.10.2 on. But a long complex one would be added a term at a time.
+    without it, but a long complex one would be added a term at a time.
     """
     for equation, _ in walk(closed.eqns):
         if equation.primitive.name == "reduce_sum":

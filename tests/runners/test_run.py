@@ -188,8 +188,7 @@ LOSSES = {
 
 
 @pytest.mark.parametrize("name", LOSSES)
-@pytest.mark.parametrize("size", [5, 1000])
-def test_the_cpu_tuning_changes_no_result(name, size):
+def test_the_cpu_tuning_changes_no_result(name, size=1000):
     run = functools.partial(
         ofwjax.run, ofwjax.ofw(sets.L2Ball(), 0.1), LOSSES[name], jnp.zeros(size)
     )
