@@ -7,7 +7,7 @@ that sum, in the backward pass that gives the gradient.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from functools import partial
 from typing import Any
 
@@ -20,6 +20,7 @@ from ofwjax._xla import jaxprs
 from ofwjax.sets.base import epsilon
 
 _SUMS = {"add", "add_any", "sub", "reduce_sum", "cumsum", "dot_general", "scatter-add"}
+_COPIES = {"broadcast_in_dim", "dynamic_slice", "reshape", "slice", "squeeze", "transpose"}
 
 
 def rounding_error(x: PyTree, entries: int) -> float:
@@ -35,7 +36,7 @@ def with_cancellation(
 
     def tapped(x: PyTree, tally: jax.Array) -> tuple[jax.Array, jax.Array]:
         inputs = jax.tree.leaves(x)
-        (values,) = _evaluate(closed, [True] * len(inputs), tally, *inputs)
+        (values,) = _evaluate(closed, [True] * len(inputs), tally, *inputs, safe=_safe_sums(closed))
         return values.sum(), values
 
     tally = jnp.zeros((), closed.out_avals[0].dtype)
@@ -58,7 +59,28 @@ def _tap_backward(saved: tuple[jax.Array, jax.Array], effect: jax.Array) -> tupl
 _tap.defvjp(lambda value, cancelled, tally: (value, (cancelled, tally)), _tap_backward)
 
 
-def _evaluate(closed: Any, varies: list[bool], tally: jax.Array, *inputs: Any) -> list[Any]:
+def _safe_sums(closed: Any) -> set[Any]:
+    """The results of sums that need no tap, which spares the usual losses a pass over the params.
+
+    The difference of two inputs magnifies no earlier error, and a sum of squares cancels nothing.
+    """
+    exact, positive, safe = {*closed.jaxpr.constvars, *closed.jaxpr.invars}, set(), set()
+    for equation in closed.jaxpr.eqns:
+        name, operands = equation.primitive.name, set(jaxprs.variables(equation.invars))
+        if name in _COPIES and exact.issuperset(jaxprs.variables(equation.invars[:1])):
+            exact.update(equation.outvars)
+        elif name in ("abs", "square") or (name == "integer_pow" and equation.params["y"] % 2 == 0):
+            positive.update(v for v in equation.outvars if v.aval.dtype.kind == "f")
+        elif (name in ("add", "sub") and operands <= exact) or (
+            name == "reduce_sum" and operands <= positive
+        ):
+            safe.update(equation.outvars)
+    return safe
+
+
+def _evaluate(
+    closed: Any, varies: list[bool], tally: jax.Array, *inputs: Any, safe: Container[Any] = ()
+) -> list[Any]:
     """Evaluate a jaxpr, tapping each sum that depends on an input that `varies`."""
     varying = {variable for variable, flag in zip(closed.jaxpr.invars, varies, strict=True) if flag}
 
@@ -80,7 +102,7 @@ def _evaluate(closed: Any, varies: list[bool], tally: jax.Array, *inputs: Any) -
             tapped = partial(_evaluate, body, [True] * len(inputs), tally)
             return jaxprs.scan_like(equation, tapped, *inputs)
         outputs = jaxprs.bind(equation, *inputs)
-        if name not in _SUMS or not jnp.issubdtype(outputs[0].dtype, jnp.inexact):
+        if name not in _SUMS or equation.outvars[0] in safe or outputs[0].dtype.kind in "iub":
             return outputs
         return [_tap(outputs[0], _cancelled(equation, inputs, outputs[0]), tally)]
 

@@ -45,12 +45,17 @@ class Hull(NamedTuple):
     weights: jax.Array
     atoms: jax.Array
     distances: jax.Array  # squared, between each pair of atoms
+    newest: jax.Array  # the place of the last vertex to be added
 
     def learn(self, factor: Set, gradient: PyTree) -> "Hull":
-        """Add the oracle's vertex, in the place of the lightest atom, which joins its nearest."""
-        _, weights, atoms, distances = self
+        """Add the oracle's vertex, in the place of the lightest atom, which joins its nearest.
+
+        Atoms of no weight leave in turn. At a kink the gradient alternates, so a new vertex may be
+        of use only some steps later.
+        """
+        _, weights, atoms, distances, newest = self
         places = jnp.arange(len(weights), dtype=jnp.int32)
-        light = 1 + argmin(weights[1:])
+        light = 1 + (newest + argmin(jnp.roll(weights[1:], -newest))) % (len(weights) - 1)
         near = argmin(jnp.where((places == 0) | (places == light), jnp.inf, distances[light]))
         both = weights[light] + weights[near]
         share = weights[light] / jnp.where(both > 0, both, 1)
@@ -60,7 +65,8 @@ class Hull(NamedTuple):
         for place, atom in (near, merged), (light, vertex):
             row = (jnp.abs(atoms - atom[None]) ** 2).sum(1)
             distances = distances.at[place].set(row).at[:, place].set(row)
-        return Hull(self.point, weights.at[near].set(both).at[light].set(0), atoms, distances)
+        weights = weights.at[near].set(both).at[light].set(0)
+        return Hull(self.point, weights, atoms, distances, light)
 
     def step(self, factor: Set, slope: PyTree) -> "Hull":
         """Project `point - slope` onto the hull."""
@@ -108,7 +114,7 @@ def _start(factor: Set, home: PyTree) -> Projector | Hull:
     x, _ = ravel(home)
     count = max(4, min(_MAX_ATOMS, 2 * size(home) + 16, _MAX_HULL_ENTRIES // size(home)))
     zeros = jnp.zeros((count, count), x.real.dtype)
-    return Hull(home, zeros[0].at[0].set(1), jnp.tile(x, (count, 1)), zeros)
+    return Hull(home, zeros[0].at[0].set(1), jnp.tile(x, (count, 1)), zeros, jnp.int32(0))
 
 
 class Walker(NamedTuple):
