@@ -64,7 +64,8 @@ def _safe_sums(closed: Any) -> set[Any]:
 
     The difference of two inputs magnifies no earlier error, and a sum of squares cancels nothing.
     """
-    exact, positive, safe = {*closed.jaxpr.constvars, *closed.jaxpr.invars}, set(), set()
+    exact, safe = {*closed.jaxpr.constvars, *closed.jaxpr.invars}, set()
+    positive: set[Any] = set()
     for equation in closed.jaxpr.eqns:
         name, operands = equation.primitive.name, set(jaxprs.variables(equation.invars))
         if name in _COPIES and exact.issuperset(jaxprs.variables(equation.invars[:1])):

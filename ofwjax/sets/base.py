@@ -2,7 +2,7 @@
 
 import abc
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -43,8 +43,9 @@ def _is_built_in(cls: type) -> bool:
 class Set(abc.ABC):
     """A compact convex set. A subclass needs only `lmo`."""
 
-    def __init_subclass__(cls) -> None:
+    def __init_subclass__(cls, **options: Any) -> None:
         """A subclass that redefines its set does not inherit this library's shortcuts for it."""
+        super().__init_subclass__(**options)
         if _is_built_in(cls):
             return
         for shortcut, definitions in _SHORTCUTS.items():
