@@ -206,6 +206,22 @@ def test_a_second_call_traces_only_the_users_functions(name, chained, monkeypatc
     np.testing.assert_array_equal(ofwjax.run(opt, loss_fn, START, STREAM).losses, first.losses)
 
 
+def test_a_callback_reaches_the_objects_of_its_own_call():
+    def record(log, value):
+        log.append(float(value))
+
+    logs = [], []
+    for log in logs:
+
+        def loss_fn(x, target, log=log):
+            jax.debug.callback(functools.partial(record, log), target[0], ordered=True)
+            return square(x, target)
+
+        ofwjax.run(OPT, loss_fn, START, STREAM)
+    jax.effects_barrier()
+    assert logs[0] == logs[1] == STREAM[:, 0].tolist()
+
+
 def test_only_the_latest_programs_are_kept(monkeypatch):
     monkeypatch.setattr(_compile, "_KEPT", 2)
     apply = _compile.compiled(lambda function, x: function(x))

@@ -70,6 +70,9 @@ class _Identity:
 
     def __repr__(self) -> str:
         """What another process can recognise: a function's code, and the numbers that it names."""
+        if isinstance(self.value, functools.partial):
+            parts = self.value.func, self.value.args, self.value.keywords
+            return repr(describe(parts, live=True))
         if not isinstance(self.value, FunctionType):
             return type(self.value).__name__
         code, scope = self.value.__code__, self.value.__globals__
@@ -138,10 +141,12 @@ def describe(value: Any, *, live: bool = False, simple: bool = False) -> Hashabl
     if kind is MethodType:
         return each((value.__func__, value.__self__))
     if isinstance(value, functools.partial):
+        if live and not is_library_function(value.func):  # its arguments may be changed in place
+            return _Identity(value)
         return each((value.func, value.args, value.keywords))
     if kind is jax.tree_util.PyTreeDef:
         return each(value.node_data() or ()), each(value.children())
-    if live or not _has_user_methods(kind):
+    if not _has_user_methods(kind):
         if isinstance(value, tuple | list):
             return kind, each(value)
         if isinstance(value, Mapping):

@@ -22,8 +22,7 @@ from ofwjax.linalg.trees import add
 from ofwjax.methods import rounding
 from ofwjax.methods.kernel import FrankWolfe, FrankWolfeState, Method, transformation
 from ofwjax.methods.leader import hazan_leader
-from ofwjax.methods.projected import DescentState, ProjectedDescent
-from ofwjax.methods.projections import check_projectable
+from ofwjax.methods.projected import DescentState, ProjectedDescent, check_projectable
 from ofwjax.methods.rates import Rate, check_rate, decay
 
 _STOCHASTIC_TOLERANCE = 1e-5

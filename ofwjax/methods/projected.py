@@ -8,14 +8,38 @@ import jax.numpy as jnp
 import optax
 from jax import lax
 
-from ofwjax._tree import PyTree, cast_like, pytree_class, widen
+from ofwjax._tree import PyTree, cast_like, pytree_class, widen, working_dtype
 from ofwjax.linalg.reductions import max_magnitude
 from ofwjax.linalg.trees import difference, times
 from ofwjax.methods import rounding
 from ofwjax.methods.kernel import transformation
-from ofwjax.methods.projections import check_projectable, init_threshold, project
 from ofwjax.methods.rates import Rate, check_rate, rate_at
-from ofwjax.sets import Set, as_set
+from ofwjax.sets import Set, as_set, factors
+
+
+def check_projectable(domain: Set) -> None:
+    """Raise unless every factor of the domain has a projection."""
+    for factor in factors.each(domain):
+        if not factor.has_projection():
+            raise TypeError(
+                f"There is no projection onto {type(factor).__name__}. Use a projection-free "
+                "method, such as ofwjax.ofw, or a subclass of the set with a `project` method."
+            )
+
+
+def init_threshold(domain: Set, params: PyTree) -> list[jax.Array]:
+    """The first guess for `project`: a zero for each factor of the domain."""
+    dtypes = (working_dtype(*jax.tree.leaves(part)) for _, part in factors.split(domain, params))
+    return [jnp.zeros((), jnp.finfo(dtype).dtype) for dtype in dtypes]
+
+
+def project(domain: Set, point: PyTree, guess: list[jax.Array]) -> tuple[PyTree, list[jax.Array]]:
+    """The point of the domain nearest to a finite `point`, and the guess for the next call."""
+    answers = [
+        factor.project_from(part, threshold)
+        for (factor, part), threshold in zip(factors.split(domain, point), guess, strict=True)
+    ]
+    return factors.join([part for part, _ in answers], point), [guess for _, guess in answers]
 
 
 class DescentState(NamedTuple):
@@ -94,8 +118,8 @@ def projected_descent(domain: Any, step_size: Rate) -> optax.GradientTransformat
     below sqrt(eps) of the largest are shrunk only approximately. The result is always feasible.
 
     Args:
-        domain: An L1, L2, Linf or nuclear ball, a box, a simplex or spectraplex (unit or not), or
-            a product of those.
+        domain: A set that has a `project` method, or a product of those. The page "Comparison
+            methods" lists the library's.
         step_size: A number from 0 up, a traced value, or an optax schedule (counted from 0).
 
     >>> from ofwjax import sets

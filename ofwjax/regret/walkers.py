@@ -15,7 +15,7 @@ from ofwjax._tree import PyTree, ravel, size
 from ofwjax.linalg.products import matmul, multiply
 from ofwjax.linalg.reductions import argmin
 from ofwjax.linalg.trees import difference, times
-from ofwjax.methods.projections import has_projection, init_threshold, project
+from ofwjax.methods.projected import init_threshold, project
 from ofwjax.sets import Set, factors
 
 _MAX_ATOMS = 64
@@ -109,7 +109,7 @@ def _shift_weights(weights: jax.Array, costs: jax.Array, distances: jax.Array) -
 
 
 def _start(factor: Set, home: PyTree) -> Projector | Hull:
-    if has_projection(factor):
+    if factor.has_projection():
         return Projector(home, init_threshold(factor, home))
     x, _ = ravel(home)
     count = max(4, min(_MAX_ATOMS, 2 * size(home) + 16, _MAX_HULL_ENTRIES // size(home)))
@@ -154,5 +154,5 @@ def nearest(domain: Set, target: PyTree) -> PyTree:
         return walker.learn(domain, gradient).step(domain, gradient, one)
 
     start = Walker.start(domain, domain.start(target))
-    steps = 1 if all(map(has_projection, factors.each(domain))) else 4 * _MAX_ATOMS
+    steps = 1 if domain.has_projection() else 4 * _MAX_ATOMS
     return lax.fori_loop(0, steps, step, start).point(target)

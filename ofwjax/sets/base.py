@@ -29,7 +29,14 @@ class OracleInfo(NamedTuple):
 
 
 # Each of these methods may bypass those that it stands for, to be quicker or more exact.
-_SHORTCUTS = {"oracle": ["lmo"], "min_linear": ["lmo"], "admits": ["violation", "norm"]}
+_SHORTCUTS = {
+    "oracle": ["lmo"],
+    "min_linear": ["lmo"],
+    "project": ["lmo"],
+    "project_from": ["lmo", "project"],
+    "has_projection": ["lmo", "project"],
+    "admits": ["violation", "norm"],
+}
 
 
 def _owner(cls: type, name: str) -> type:
@@ -72,6 +79,18 @@ class Set(abc.ABC):
     def start(self, like: PyTree) -> PyTree:
         """A feasible point with the structure, shapes and dtypes of `like`."""
         return self.lmo(full_like(like, 0.0))
+
+    def project(self, x: PyTree) -> PyTree:
+        """The point of the set nearest to a finite `x`. Only the projected methods need it."""
+        raise NotImplementedError(f"There is no projection onto {type(self).__name__}.")
+
+    def has_projection(self) -> bool:
+        """Whether `project` works."""
+        return type(self).project is not Set.project
+
+    def project_from(self, x: PyTree, guess: jax.Array) -> tuple[PyTree, jax.Array]:
+        """`project` as the methods call it, with a number that speeds up the next call."""
+        return self.project(x), guess
 
     def min_linear(self, direction: PyTree) -> tuple[jax.Array, jax.Array]:
         """The minimum of <direction, v> over the set, and the size of the terms that gave it.
@@ -136,6 +155,20 @@ class ScaledSet(ClosedFormSet):
 
     def _extent(self, x: PyTree) -> jax.Array:
         return self._radius(x)
+
+
+class ThresholdSet(ScaledSet):
+    """A set whose projection subtracts a threshold, for which the last one is a good guess."""
+
+    @abc.abstractmethod
+    def _threshold(self, x: PyTree, guess: jax.Array) -> tuple[PyTree, jax.Array]:
+        """The nearest point, and its threshold."""
+
+    def project(self, x: PyTree) -> PyTree:
+        return self._threshold(x, jnp.zeros_like(self._radius(x)))[0]
+
+    def project_from(self, x: PyTree, guess: jax.Array) -> tuple[PyTree, jax.Array]:
+        return self._threshold(x, guess)
 
 
 class Ball(ScaledSet):

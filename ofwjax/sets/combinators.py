@@ -75,6 +75,9 @@ class Factored(Set):
     def lmo(self, direction: PyTree) -> PyTree:
         return self.each(lambda factor, part: factor.lmo(part), direction)
 
+    def project(self, x: PyTree) -> PyTree:
+        return self.each(lambda factor, part: factor.project(part), x)
+
     def min_linear(self, direction: PyTree) -> tuple[jax.Array, jax.Array]:
         pairs = self.each(lambda factor, part: factor.min_linear(part), direction)
         numbers = jax.tree.leaves(pairs)
@@ -138,6 +141,9 @@ class Product(Factored):
     def factors_for(self, x: PyTree) -> PyTree:
         return self.factors
 
+    def has_projection(self) -> bool:
+        return all(f.has_projection() for f in jax.tree.leaves(self.factors, is_leaf=is_set))
+
     def may_be_distant(self) -> bool:
         return any(f.may_be_distant() for f in jax.tree.leaves(self.factors, is_leaf=is_set))
 
@@ -158,6 +164,9 @@ class EachLeaf(Factored):
 
     def factors_for(self, x: PyTree) -> PyTree:
         return jax.tree.map(lambda _: self.domain, x)
+
+    def has_projection(self) -> bool:
+        return self.domain.has_projection()
 
     def may_be_distant(self) -> bool:
         return self.domain.may_be_distant()
@@ -196,6 +205,16 @@ class Affine(Set):
 
     def lmo(self, direction: PyTree) -> PyTree:
         return cast_like(self._outward(self.domain.lmo(widen(direction))), direction)
+
+    def project(self, x: PyTree) -> PyTree:
+        return cast_like(self._outward(self.domain.project(self._inward(x))), x)
+
+    def has_projection(self) -> bool:
+        return self.domain.has_projection()
+
+    def project_from(self, x: PyTree, guess: jax.Array) -> tuple[PyTree, jax.Array]:
+        nearest, guess = self.domain.project_from(self._inward(x), guess)
+        return cast_like(self._outward(nearest), x), guess
 
     def min_linear(self, direction: PyTree) -> tuple[jax.Array, jax.Array]:
         value, size = self.domain.min_linear(direction)

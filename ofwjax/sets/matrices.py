@@ -18,9 +18,10 @@ from ofwjax.linalg import Operator
 from ofwjax.linalg.products import divide
 from ofwjax.linalg.reductions import max_magnitude, safe_scale
 from ofwjax.linalg.spectral import TOLERANCE
+from ofwjax.linalg.spectral_thresholds import onto_nuclear_ball, onto_spectraplex
 from ofwjax.lmo.arguments import as_matrix, as_square, from_matrix
 from ofwjax.lmo.matrices import RankOne, dense_vertex, hermitian_part
-from ofwjax.sets.base import Ball, OracleInfo, ScaledSet, full_like
+from ofwjax.sets.base import Ball, OracleInfo, ThresholdSet, full_like
 from ofwjax.sets.spectra import (
     asymmetry,
     eigenvalues,
@@ -32,7 +33,7 @@ from ofwjax.sets.spectra import (
 )
 
 
-class _RankOneSet(ScaledSet):
+class _RankOneSet(ThresholdSet):
     tolerance: float
     max_steps: int | None
 
@@ -85,6 +86,10 @@ class NuclearBall(_RankOneSet, Ball):
     def _factors(self, *arguments: Any, **options: Any) -> tuple[RankOne, jax.Array, jax.Array]:
         return lmo.nuclear_factors(*arguments, **options)
 
+    def _threshold(self, x: PyTree, guess: jax.Array) -> tuple[PyTree, jax.Array]:
+        y, threshold = onto_nuclear_ball(as_matrix(x), self._radius(x), guess)
+        return from_matrix(y, x), threshold
+
     def min_linear(self, direction: PyTree) -> tuple[jax.Array, jax.Array]:
         reach = self._radius(direction) * top_singular_value(as_matrix(direction))
         return -reach, reach
@@ -118,9 +123,15 @@ class Spectraplex(_RankOneSet):
     radius: Scalar = 1.0
     tolerance: float = static(default=TOLERANCE)
     max_steps: int | None = static(default=None)
+    _slack = False  # whether the trace may fall short of the radius
 
     def _factors(self, *arguments: Any, **options: Any) -> tuple[RankOne, jax.Array, jax.Array]:
-        return lmo.spectraplex_factors(*arguments, **options)
+        return lmo.spectraplex_factors(*arguments, slack=self._slack, **options)
+
+    def _threshold(self, x: PyTree, guess: jax.Array) -> tuple[PyTree, jax.Array]:
+        y = hermitian_part(as_square(x))
+        y, threshold = onto_spectraplex(y, self._radius(x), guess, slack=self._slack)
+        return from_matrix(hermitian_part(y), x), threshold
 
     def min_linear(self, direction: PyTree) -> tuple[jax.Array, jax.Array]:
         spectrum = self._radius(direction) * eigenvalues(as_square(direction))
@@ -155,8 +166,7 @@ class UnitSpectraplex(Spectraplex):
     Only the symmetric part of a direction counts. The attributes are those of `NuclearBall`.
     """
 
-    def _factors(self, *arguments: Any, **options: Any) -> tuple[RankOne, jax.Array, jax.Array]:
-        return lmo.spectraplex_factors(*arguments, slack=True, **options)
+    _slack = True
 
     def min_linear(self, direction: PyTree) -> tuple[jax.Array, jax.Array]:
         lowest, size = super().min_linear(direction)

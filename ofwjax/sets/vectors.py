@@ -7,22 +7,31 @@ import jax.numpy as jnp
 
 from ofwjax import lmo
 from ofwjax._checks import check_range, check_real
-from ofwjax._tree import PyTree, Scalar, pytree_class, ravel, size, static, widen
+from ofwjax._tree import PyTree, Scalar, cast_like, pytree_class, ravel, size, static, widen
+from ofwjax.linalg.products import divide, multiply
 from ofwjax.linalg.reductions import max_magnitude, norm
+from ofwjax.linalg.thresholds import onto_capped_simplex, onto_simplex, shrink
 from ofwjax.linalg.trees import tree_norm
 from ofwjax.lmo.arguments import check_exponent, spread
 from ofwjax.lmo.vectors import capacity, check_bounds, power, shares
-from ofwjax.sets.base import Ball, ClosedFormSet, ScaledSet, epsilon, full_like, slack
+from ofwjax.sets.base import Ball, ClosedFormSet, ScaledSet, ThresholdSet, epsilon, full_like, slack
 
 
 @pytree_class
-class L1Ball(Ball):
+class L1Ball(Ball, ThresholdSet):
     """`sum |x| <= radius`. Each round adds at most one nonzero entry."""
 
     radius: Scalar = 1.0
 
     def lmo(self, direction: PyTree) -> PyTree:
         return lmo.l1_ball(direction, self.radius)
+
+    def _threshold(self, x: PyTree, guess: jax.Array) -> tuple[PyTree, jax.Array]:
+        y, unravel = ravel(x)
+        sizes, threshold = shrink(jnp.abs(y), self._radius(x), guess)
+        if jnp.iscomplexobj(y):
+            return unravel(multiply(jnp.sign(y), sizes)), threshold
+        return unravel(jnp.where(y < 0, -sizes, sizes)), threshold
 
     def norm(self, x: PyTree) -> jax.Array:
         return jnp.abs(ravel(x)[0]).sum()
@@ -37,6 +46,10 @@ class L2Ball(Ball):
     def lmo(self, direction: PyTree) -> PyTree:
         return lmo.l2_ball(direction, self.radius)
 
+    def project(self, x: PyTree) -> PyTree:
+        y, unravel = ravel(x)
+        return unravel(_shorten(y, norm(y), self._radius(x)))
+
     def norm(self, x: PyTree) -> jax.Array:
         return tree_norm(x)
 
@@ -49,6 +62,15 @@ class LinfBall(Ball):
 
     def lmo(self, direction: PyTree) -> PyTree:
         return lmo.linf_ball(direction, self.radius)
+
+    def project(self, x: PyTree) -> PyTree:
+        def clip(y: jax.Array) -> jax.Array:
+            radius = self._radius(y)
+            if jnp.iscomplexobj(y):
+                return _shorten(y, jnp.abs(y), radius)
+            return jnp.clip(y, -radius, radius)
+
+        return cast_like(jax.tree.map(clip, widen(x)), x)
 
     def norm(self, x: PyTree) -> jax.Array:
         return max_magnitude(x)
@@ -83,13 +105,18 @@ class LpBall(Ball):
 
 
 @pytree_class
-class Simplex(ScaledSet):
+class Simplex(ThresholdSet):
     """`x >= 0` and `sum x = radius`. It starts at its centre."""
 
     radius: Scalar = 1.0
 
     def lmo(self, direction: PyTree) -> PyTree:
         return lmo.simplex(direction, self.radius)
+
+    def _threshold(self, x: PyTree, guess: jax.Array) -> tuple[PyTree, jax.Array]:
+        y, unravel = ravel(x)
+        y, threshold = onto_simplex(y, self._radius(x), guess)
+        return unravel(y), threshold
 
     def violation(self, x: PyTree) -> jax.Array:
         vector, negative = _weights(x)
@@ -103,13 +130,18 @@ class Simplex(ScaledSet):
 
 
 @pytree_class
-class UnitSimplex(ScaledSet):
+class UnitSimplex(ThresholdSet):
     """`x >= 0` and `sum x <= radius`. It starts at zero."""
 
     radius: Scalar = 1.0
 
     def lmo(self, direction: PyTree) -> PyTree:
         return lmo.unit_simplex(direction, self.radius)
+
+    def _threshold(self, x: PyTree, guess: jax.Array) -> tuple[PyTree, jax.Array]:
+        y, unravel = ravel(x)
+        y, threshold = onto_simplex(y, self._radius(x), guess, slack=True)
+        return unravel(y), threshold
 
     def violation(self, x: PyTree) -> jax.Array:
         vector, negative = _weights(x)
@@ -133,6 +165,11 @@ class CappedSimplex(ScaledSet):
     def lmo(self, direction: PyTree) -> PyTree:
         return lmo.capped_simplex(direction, self.cap, self.radius)
 
+    def project(self, x: PyTree) -> PyTree:
+        y, unravel = ravel(x)
+        cap, radius = capacity(self.cap, self.radius, y)
+        return unravel(onto_capped_simplex(y, radius, cap))
+
     def violation(self, x: PyTree) -> jax.Array:
         vector, negative = _weights(x)
         cap, radius = capacity(self.cap, self.radius, vector)
@@ -146,6 +183,12 @@ class CappedSimplex(ScaledSet):
 
     def start(self, like: PyTree) -> PyTree:
         return full_like(like, capacity(self.cap, self.radius, ravel(like)[0])[1] / size(like))
+
+
+def _shorten(y: jax.Array, length: jax.Array, radius: jax.Array) -> jax.Array:
+    """`y`, scaled down to `radius` where its `length` is more."""
+    outside = length > radius
+    return jnp.where(outside, multiply(divide(y, jnp.where(outside, length, 1)), radius), y)
 
 
 def _weights(x: PyTree) -> tuple[jax.Array, jax.Array]:
@@ -172,6 +215,10 @@ class Box(ClosedFormSet):
 
     def lmo(self, direction: PyTree) -> PyTree:
         return lmo.box(direction, self.lower, self.upper)
+
+    def project(self, x: PyTree) -> PyTree:
+        bounds = spread(self.lower, widen(x)), spread(self.upper, widen(x))
+        return cast_like(jax.tree.map(jnp.clip, widen(x), *bounds), x)
 
     def violation(self, x: PyTree) -> jax.Array:
         (lower, upper), (vector, _) = self._bounds(x), ravel(x)

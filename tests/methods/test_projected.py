@@ -8,8 +8,7 @@ from hypothesis import strategies as st
 
 import ofwjax
 from ofwjax import sets
-from ofwjax.methods.projected import projected_descent
-from ofwjax.methods.projections import project
+from ofwjax.methods.projected import project, projected_descent
 
 
 def by_sorting(y, total=1.0):
@@ -27,7 +26,23 @@ def onto_nuclear(y):
     return u * onto_l1(s) @ vt
 
 
+def by_bisection(y, cap, total=1.0):
+    low, high = y.min() - cap, y.max()
+    for _ in range(200):
+        middle = (low + high) / 2
+        low, high = (middle, high) if np.clip(y - middle, 0, cap).sum() > total else (low, middle)
+    return np.clip(y - high, 0, cap)
+
+
 TRUTH = {
+    "capped simplex": (sets.CappedSimplex(0.07), lambda y: by_bisection(y, 0.07)),
+    "hypersimplex": (sets.CappedSimplex(1.0, 7.0), lambda y: by_bisection(y, 1.0, 7.0)),
+    "a cap that never binds": (sets.CappedSimplex(1e9), by_sorting),
+    "a cap that always binds": (sets.CappedSimplex(0.025), lambda y: 0 * y + 0.025),
+    "affine": (
+        sets.Affine(sets.EachLeaf(sets.L1Ball()), 0.03, 2.0),
+        lambda y: 0.03 + 2 * onto_l1((y - 0.03) / 2),
+    ),
     "l1": (sets.L1Ball(1.0), onto_l1),
     "l2": (sets.L2Ball(1.0), lambda y: y / max(1, np.linalg.norm(y))),
     "linf": (sets.LinfBall(1.0), lambda y: np.clip(y, -1, 1)),
@@ -154,6 +169,36 @@ def test_small_steps_survive_bfloat16():
     result = ofwjax.run(projected_descent(sets.Simplex(), 1e-3), linear, stream[0], stream)
     assert result.params.dtype == jnp.bfloat16
     np.testing.assert_allclose(result.params.astype(float), [0.5, 0.5], atol=0.01)
+
+
+def test_the_capped_simplex_has_a_derivative_in_its_point_cap_and_radius(x64):
+    y, weights, change = np.random.default_rng(3).normal(size=(3, 12)) / 4
+
+    @jax.jit
+    def value(h):
+        return weights @ sets.CappedSimplex(0.3 + h / 4, 1.3 + h).project(y + h * change)
+
+    np.testing.assert_allclose(jax.grad(value)(0.0), (value(1e-6) - value(-1e-6)) / 2e-6, rtol=1e-6)
+    assert not jax.jit(sets.CappedSimplex(0.3, 0.0).project)(y).any()
+
+
+def test_a_subclass_keeps_the_projection_unless_it_changes_the_set():
+    class Named(sets.L1Ball):
+        pass
+
+    class Halved(sets.L1Ball):
+        def lmo(self, direction):
+            return super().lmo(direction) / 2
+
+    class Projectable(Halved):
+        def project(self, x):
+            return sets.L1Ball.project(self, 2 * x) / 2
+
+    for kind, reach in (Named, 1.0), (Projectable, 0.5):
+        result = ofwjax.run(projected_descent(kind(), 9.0), linear, jnp.zeros(1), -jnp.ones((1, 1)))
+        assert result.params[0] == reach
+    with pytest.raises(TypeError, match="no projection onto Halved"):
+        projected_descent(Halved(), 0.1)
 
 
 def test_bad_arguments():
