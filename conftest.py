@@ -6,7 +6,7 @@ import jax
 import pytest
 from hypothesis import HealthCheck, settings
 
-from ofwjax._context import tracing_for
+from ofwjax._context import default_platform, tracing_for
 
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_numpy_rank_promotion", "raise")
@@ -23,6 +23,25 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("quick")
+
+
+# These files test logic on tiny inputs, so compiling takes far longer than running. The others also
+# check the optimised machine code.
+UNOPTIMISED = {
+    *("test_arguments", "test_baselines", "test_compile", "test_derivatives", "test_docs"),
+    *("test_identity", "test_ids", "test_layers", "test_line_search", "test_methods"),
+    *("test_networks", "test_numbering", "test_rounding", "test_subclasses", "test_sweep"),
+    *("test_tracking", "test_variation", "test_vetting"),
+}
+
+
+@pytest.fixture(autouse=True)
+def quick_compilation(request):
+    """Skip LLVM's optimisations, and trace only this platform's forms, where neither is tested."""
+    quick = request.path.stem in UNOPTIMISED or isinstance(request.node, pytest.DoctestItem)
+    jax.config.update("jax_disable_most_optimizations", quick)
+    with tracing_for(default_platform() if quick and "forms" not in request.fixturenames else None):
+        yield
 
 
 @pytest.fixture

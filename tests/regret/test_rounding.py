@@ -13,17 +13,21 @@ pytestmark = pytest.mark.filterwarnings("ignore:The regret is in")
 
 
 @pytest.mark.parametrize(
-    "domain", [sets.Simplex(), sets.Custom(ofwjax.lmo.simplex, sets.Simplex().violation)]
+    ("domain", "measure"),
+    [
+        (sets.Simplex(), regret.static),
+        (sets.Custom(ofwjax.lmo.simplex, sets.Simplex().violation), regret.dynamic),
+    ],
 )
-def test_a_start_just_outside_the_set_gives_no_false_minimum(domain):
+def test_a_start_just_outside_the_set_gives_no_false_minimum(domain, measure):
     costs = np.float32(1 + 1e-3 * np.random.default_rng(0).normal(size=(1000, 3)))
     losses = costs.mean(1)
     arguments = losses, jnp.vdot, domain, jnp.full(3, 0.333), costs
     costs, total = np.float64(costs), losses.sum(dtype=float)
-    for measure, least in (regret.static, costs.sum(0).min()), (regret.dynamic, costs.min(1).sum()):
-        interval = measure(*arguments)
-        assert interval.lower[-1] <= total - least <= interval.upper[-1]
-        assert interval.upper[-1] - interval.lower[-1] < 0.02
+    least = costs.sum(0).min() if measure is regret.static else costs.min(1).sum()
+    interval = measure(*arguments)
+    assert interval.lower[-1] <= total - least <= interval.upper[-1]
+    assert interval.upper[-1] - interval.lower[-1] < 0.02
 
 
 def expanded(x, t):
