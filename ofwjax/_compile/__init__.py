@@ -173,7 +173,7 @@ class Compiled(Generic[P, R]):
 
             closed, shapes = jax.make_jaxpr(inner, return_shape=True)(*map(jax.typeof, data))
             numbers = {id(variable): k for k, variable in enumerate(recorder.variables)}
-            constants = [numbers.get(id(constant), constant) for constant in closed.consts]
+            constants = [numbers.get(id(value), value) for value in closed.consts]
             keys = (trace.key for _, trace in recorder.traces)
             key = settings_token(), tuned, describe_equations(closed), *keys
             executable = self._executables.get(key) or self._executables.put(

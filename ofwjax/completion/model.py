@@ -157,7 +157,7 @@ class RatingModel:
         """Up to k (item, predicted rating) pairs that the user has not rated, best first."""
         check_count("k", k)
         row, memory = self._users.rows("user", [user], admit=False)[0], self._state.memory
-        kept = np.stack([np.ravel(x)[: self.ratings_seen] for x in jax.device_get(memory[:2])])
+        kept: Any = [np.ravel(x)[: self.ratings_seen] for x in jax.device_get(memory[:2])]
         rated = np.concatenate([items[users == row] for users, items in (kept, *self._older)])
         candidates = np.setdiff1d(np.arange(len(self._items.ids)), rated)
         ids = np.array(self._items.ids, object)[candidates]

@@ -88,6 +88,15 @@ def safe_scale(magnitude: jax.Array) -> jax.Array:
     return jnp.where(magnitude < tiny, 1.0, jnp.minimum(magnitude, 0.25 / tiny))
 
 
+def rescale(direction: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The direction with entries of at most about 1, and its largest magnitude.
+
+    A non-finite direction becomes zero, so that no solver can spin on it.
+    """
+    largest = max_magnitude(direction)
+    return jnp.where(jnp.isfinite(largest), divide(direction, safe_scale(largest)), 0), largest
+
+
 @jax.jit(inline=True)
 def norm(x: jax.Array) -> jax.Array:
     """The Euclidean norm, at any scale, with derivative zero at zero."""

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from ofwjax.linalg.products import divide, matmul, multiply
-from ofwjax.linalg.reductions import max_magnitude, safe_scale
+from ofwjax.linalg.reductions import max_magnitude, rescale, safe_scale
 from ofwjax.linalg.thresholds import onto_simplex, shrink
 
 
@@ -24,8 +24,7 @@ def onto_spectraplex(
     y: jax.Array, trace: jax.Array, guess: jax.Array, *, slack: bool = False
 ) -> tuple[jax.Array, jax.Array]:
     """For a Hermitian matrix, `onto_simplex` applied to its eigenvalues."""
-    largest = max_magnitude(y)
-    scaled = jnp.where(jnp.isfinite(largest), divide(lax.stop_gradient(y), safe_scale(largest)), 0)
+    scaled, largest = rescale(lax.stop_gradient(y))
     values, vectors = jnp.linalg.eigh(scaled, symmetrize_input=False)
     values *= safe_scale(largest)
     # Zero, but with the derivative of `y` in its eigenbasis: that of `eigh` is infinite at a tie.

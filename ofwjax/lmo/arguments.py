@@ -9,22 +9,11 @@ import numpy as np
 
 from ofwjax._checks import check_count, check_range
 from ofwjax._tree import PyTree, Scalar, cast_like, is_traced, real_like, widen
-from ofwjax.linalg.products import divide
-from ofwjax.linalg.reductions import max_magnitude, safe_scale
 
 
 def nan_unless_finite(probe: jax.Array, value: jax.Array) -> jax.Array:
     """`value` where `probe` is finite and NaN elsewhere, so that no bad input looks plausible."""
     return jnp.where(jnp.isfinite(probe), value, jnp.nan)
-
-
-def rescale(direction: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The direction with entries of at most about 1, and its largest magnitude.
-
-    A non-finite direction becomes zero, so that no solver can spin on it.
-    """
-    largest = max_magnitude(direction)
-    return jnp.where(jnp.isfinite(largest), divide(direction, safe_scale(largest)), 0), largest
 
 
 def one_number(name: str, value: Scalar, like: Any, *, positive: bool = False) -> jax.Array:

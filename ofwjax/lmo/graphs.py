@@ -12,8 +12,8 @@ from jax import lax
 from ofwjax._checks import check_real
 from ofwjax._tree import PyTree, Scalar, is_traced, ravel
 from ofwjax.linalg.assignment import assign
-from ofwjax.linalg.reductions import entry
-from ofwjax.lmo.arguments import as_square, from_matrix, nan_unless_finite, one_number, rescale
+from ofwjax.linalg.reductions import entry, rescale
+from ofwjax.lmo.arguments import as_square, from_matrix, nan_unless_finite, one_number
 
 
 def birkhoff(direction: PyTree, radius: Scalar = 1.0) -> PyTree:

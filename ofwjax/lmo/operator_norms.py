@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from ofwjax._tree import PyTree, Scalar
 from ofwjax.linalg.factorisations import lowest_projector, polar_factor
 from ofwjax.linalg.products import divide, multiply
-from ofwjax.linalg.reductions import max_magnitude, safe_scale, unit
+from ofwjax.linalg.reductions import max_magnitude, rescale, safe_scale, unit
 from ofwjax.lmo.arguments import (
     as_matrix,
     as_square,
@@ -14,7 +14,6 @@ from ofwjax.lmo.arguments import (
     from_matrix,
     nan_unless_finite,
     one_number,
-    rescale,
 )
 from ofwjax.lmo.matrices import hermitian_part
 

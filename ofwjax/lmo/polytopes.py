@@ -9,7 +9,8 @@ import numpy as np
 
 from ofwjax._checks import check_real
 from ofwjax._tree import PyTree, is_traced, ravel
-from ofwjax.lmo.arguments import check_finite, nan_unless_finite, rescale
+from ofwjax.linalg.reductions import rescale
+from ofwjax.lmo.arguments import check_finite, nan_unless_finite
 from ofwjax.lmo.host import on_host
 
 _INFEASIBLE = 2  # SciPy's status code

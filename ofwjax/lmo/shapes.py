@@ -10,15 +10,8 @@ from jax import lax
 from ofwjax._checks import check_real
 from ofwjax._tree import PyTree, Scalar, is_traced, ravel
 from ofwjax.linalg.products import matmul
-from ofwjax.linalg.reductions import argmin, entry, max_magnitude, unit
-from ofwjax.lmo.arguments import (
-    check_finite,
-    is_leaf,
-    nan_unless_finite,
-    one_number,
-    rescale,
-    shapes,
-)
+from ofwjax.linalg.reductions import argmin, entry, max_magnitude, rescale, unit
+from ofwjax.lmo.arguments import check_finite, is_leaf, nan_unless_finite, one_number, shapes
 
 
 def ellipsoid(direction: PyTree, matrix: Any, radius: Scalar = 1.0) -> PyTree:

@@ -10,9 +10,9 @@ from ofwjax._scan import only_if
 from ofwjax._tree import PyTree, Scalar, is_traced, ravel, real_like, widen
 from ofwjax.linalg.prefixes import best_prefix
 from ofwjax.linalg.products import divide, multiply
-from ofwjax.linalg.reductions import argmax_magnitude, entry, max_magnitude, unit
+from ofwjax.linalg.reductions import argmax_magnitude, entry, max_magnitude, rescale, unit
 from ofwjax.linalg.selection import largest_magnitudes
-from ofwjax.lmo.arguments import check_k, nan_unless_finite, one_number, rescale, spread
+from ofwjax.lmo.arguments import check_k, nan_unless_finite, one_number, spread
 from ofwjax.lmo.vectors import against, l1_ball, one_hot, sign
 
 

@@ -10,7 +10,7 @@ import optax
 from jax import lax
 
 from ofwjax._checks import check_count, check_range
-from ofwjax._tree import PyTree, Scalar, is_traced, pytree_class, ravel, real_like, static, widen
+from ofwjax._tree import PyTree, Scalar, is_traced, pytree_class, ravel, static, widen
 from ofwjax.linalg import noise
 from ofwjax.linalg.products import divide, inner, matmul, multiply
 from ofwjax.linalg.reductions import max_magnitude
@@ -129,7 +129,7 @@ class MetaFrankWolfe:
 def _perturbed(tree: PyTree, size: jax.Array, seed: jax.Array) -> PyTree:
     """The tree plus noise that is uniform on a cube, with a mean squared norm of `size**2`."""
     vector, unravel = ravel(tree)
-    side = real_like(size * math.sqrt(12 / vector.size), vector)
+    side = size * math.sqrt(12 / vector.size)
     return unravel(vector + multiply(noise.uniform(seed, vector.shape, vector.dtype) - 0.5, side))
 
 

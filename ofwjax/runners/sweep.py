@@ -15,7 +15,7 @@ import optax
 from ofwjax._checks import check_range
 from ofwjax._compile import Bound, compiled
 from ofwjax._context import at_top_level, in_this_context
-from ofwjax._tree import PyTree, is_key
+from ofwjax._tree import PyTree, is_key, working_dtype
 from ofwjax.estimators import Estimator, LossFn
 from ofwjax.metrics import Metrics
 from ofwjax.runners.checkpoint import Checkpoint, Snapshot, Store, checksum, open_store
@@ -114,7 +114,7 @@ def _summarise(results: Result, keep: _Keep) -> dict[str, PyTree]:
         "params": results.params if keep.iterates else None,
         "state": results.state if keep.iterates else None,
         "losses": losses if keep.curves else None,
-        "total_loss": losses.sum(1, dtype=np.float64 if losses.dtype == np.float64 else np.float32),
+        "total_loss": losses.sum(1, dtype=working_dtype(losses)),
         "final_loss": losses[:, -1:].sum(1),
         "first_bad_round": results.first_bad_round,
         "unconverged": results.unconverged,

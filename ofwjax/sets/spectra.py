@@ -9,9 +9,9 @@ import jax.numpy as jnp
 from ofwjax._scan import only_if
 from ofwjax._tree import PyTree
 from ofwjax.linalg.products import matmul
-from ofwjax.linalg.reductions import max_magnitude, safe_scale
+from ofwjax.linalg.reductions import max_magnitude, rescale, safe_scale
 from ofwjax.linalg.tridiagonal import largest_eigenvalue
-from ofwjax.lmo.arguments import as_matrix, as_square, from_matrix, nan_unless_finite, rescale
+from ofwjax.lmo.arguments import as_matrix, as_square, from_matrix, nan_unless_finite
 from ofwjax.sets.base import epsilon, slack
 
 
