@@ -1,7 +1,7 @@
-"""Both algorithms on the paper's completion loss, at a cost that follows the batch."""
+"""`track`: follow a matrix from batches of its entries, untuned or by the paper's algorithms."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,7 @@ from jax.typing import ArrayLike
 from ofwjax._checks import check_count, check_range, check_shape
 from ofwjax._compile import compiled
 from ofwjax._tree import PyTree, Scalar, is_traced, working_dtype
+from ofwjax.completion import tracker
 from ofwjax.completion.batches import checked_batches, checked_indices
 from ofwjax.linalg.products import dot
 from ofwjax.linalg.spectral import TOLERANCE
@@ -26,12 +27,14 @@ from ofwjax.sets import NuclearBall
 from ofwjax.structured.low_rank import LowRank
 from ofwjax.structured.memory import DENSE_LIMIT, Memory
 
+_USUAL_RANK = 32
+
 
 class TrackState(NamedTuple):
     """What `track` continues from."""
 
     iterate: LowRank
-    learner: FrankWolfeState
+    learner: FrankWolfeState | tracker.Tracker
 
 
 class Tracked(NamedTuple):
@@ -81,7 +84,7 @@ def track(
     values: ArrayLike,
     *,
     shape: tuple[int, int],
-    radius: Scalar,
+    radius: Scalar | None = None,
     step_size: Rate | None = None,
     rho: Rate | None = None,
     horizon: Scalar | None = None,
@@ -91,42 +94,56 @@ def track(
     forget_below: float = 1e-2,
     tolerance: float | None = None,
 ) -> Tracked:
-    """Track a matrix in the nuclear ball from batches of its entries, starting at zero.
+    """Track a drifting matrix of low rank from batches of its entries, starting at zero.
 
-    This is `ofw_inexact` on `sum weights * (x[rows, cols] - values)**2`, with a `LowRank` as
-    its params. Without `rho` or `horizon` it is `ofw`.
+    Each round's loss is `sum weights * (x[rows, cols] - values)**2`. With no `radius`, the data
+    set the rank, the size and the pace. With one, this is the paper's `ofw_inexact` on the nuclear
+    ball, or its `ofw` if there is no `rho` or `horizon`.
 
     Args:
         rows, cols, values: Arrays of shape (rounds, batch). Entries may repeat, and a value of
             NaN means that its entry was not observed.
         shape: The matrix's.
         radius: The bound on its nuclear norm.
-        step_size, rho, horizon: As in `ofw_inexact`.
+        step_size, rho, horizon: As in `ofw_inexact`. They need a `radius`, as do `forget_below`
+            and `tolerance`.
         weights: Of each entry. An entry of weight zero is ignored, so it can pad a short batch.
         state: An earlier result's state, to continue from.
-        max_rank: Keep the matrix as factors of this rank. By default it is dense up to 2**26
-            entries, and of rank 64 beyond.
+        max_rank: The rank that the matrix never passes; by default 32. With a `radius`, the
+            default keeps it dense up to 2**26 entries, and of rank 64 beyond.
         forget_below: Old batches leave a sparse average once they together weigh less than this.
         tolerance: The oracle's, as in `sets.NuclearBall`. By default 1e-3, or `forget_below` if
             that is larger and the average is sparse.
 
     >>> rows, cols = np.random.default_rng(0).integers(20, size=(2, 300, 50))
-    >>> result = track(rows, cols, np.ones((300, 50)), shape=(20, 20), radius=20.0, horizon=300)
-    >>> bool(abs(result.predict(3, 4) - 1) < 0.3)
-    True
+    >>> result = track(rows, cols, rows + cols, shape=(20, 20), max_rank=4)
+    >>> round(float(result.predict(3, 4)), 1), len(result.factors()[1])
+    (7.0, 2)
     """
     shape = check_shape(shape)
     if not isinstance(state, TrackState | None):
         raise TypeError(f"state must be an earlier result's .state, got {type(state).__name__}.")
     if state and state.iterate.shape != shape:
         raise ValueError(f"The state's matrix has shape {state.iterate.shape}, not {shape}.")
+    if state and isinstance(state.learner, tracker.Tracker) != (radius is None):
+        had = "a radius" if radius is None else "no radius"
+        raise ValueError(f"The state is from a call with {had}. Continue it in the same way.")
+    stream = checked_batches(rows, cols, values, weights, shape)
+    if radius is None:
+        settings = {"step_size": step_size, "rho": rho, "horizon": horizon, "tolerance": tolerance}
+        if given := [name for name, value in settings.items() if value is not None]:
+            raise ValueError(
+                f"{given[0]} is a setting of the paper's method, which also needs a radius. Give "
+                "one, or leave the settings out and let the data set them."
+            )
+        return _track_untuned(stream, shape, state, max_rank)
+
     step_size = choose_rate("step_size", step_size, horizon, -1 / 2)
     rho = 1.0 if rho is None and horizon is None else choose_rate("rho", rho, horizon, -1 / 3)
     check_range("forget_below", forget_below, 0, 0.5)
-    stream = checked_batches(rows, cols, values, weights, shape)
     rounds, batch = stream[0].shape
-
-    played: Scalar = state.learner.count if state else np.int32(0)
+    learner: Any = state.learner if state else None
+    played: Scalar = learner.count if state else np.int32(0)
     least = _least_rate(rho, played, rounds) if callable(rho) else rho
     memory = Memory(float(forget_below), dense_up_to=2**15)
     kept = None if is_traced(least) else memory.batches_for(float(least))
@@ -138,7 +155,7 @@ def track(
     average = Average(rho, memory._replace(batches=kept))
     opt = frank_wolfe(NuclearBall(radius, tolerance), average, step_size)
     if state:
-        result = run(opt, _squared_error, state.iterate, stream, state=state.learner)
+        result = run(opt, _squared_error, state.iterate, stream, state=learner)
     else:
         usual = max(shape) if math.prod(shape) <= DENSE_LIMIT else 64
         rank = usual if max_rank is None else check_count("max_rank", max_rank)
@@ -146,6 +163,32 @@ def track(
         report(result.first_bad_round, result.unconverged)
     state = TrackState(result.params, result.state)
     return Tracked(state, result.losses, result.first_bad_round, result.unconverged)
+
+
+def _track_untuned(
+    stream: tracker.Stream, shape: tuple[int, int], state: Any, max_rank: int | None
+) -> Tracked:
+    rank = min(_USUAL_RANK if max_rank is None else check_count("max_rank", max_rank), *shape)
+    start = state.learner if state else _blank_tracker(shape, rank, working_dtype(stream[2]))
+    result = _play(start, to_device(stream))
+    if not is_traced(result) and (bad := int(result.first_bad_round)) >= 0:
+        raise FloatingPointError(
+            f"The loss of round {bad} (counted from 0) overflowed. Scale the values down."
+        )
+    return result
+
+
+_blank_tracker = jax.jit(tracker.start, static_argnums=range(3))
+
+
+@compiled
+def _play(start: tracker.Tracker, stream: tracker.Stream) -> Tracked:
+    end, losses = tracker.play(start, stream)
+    left, right = end.learned.factors
+    iterate = LowRank.from_factors(left, right, left.shape[1])
+    bad = jnp.append(~jnp.isfinite(losses), True).argmax().astype(jnp.int32)
+    first_bad_round = jnp.where(bad == len(losses), -1, bad)
+    return Tracked(TrackState(iterate, end), losses, first_bad_round, jnp.int32(0))
 
 
 @compiled
