@@ -9,7 +9,7 @@ from scipy import sparse
 from scipy.special import expit
 
 import ofwjax
-from benchmarks.completion import skewed_entries
+from benchmarks.completion.paper import skewed_entries
 from benchmarks.harness import Case
 from ofwjax import sets
 

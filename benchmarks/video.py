@@ -12,7 +12,7 @@ import cv2
 import jax
 import numpy as np
 
-from benchmarks.completion import command
+from benchmarks.completion.ratings import command
 from benchmarks.harness import Case
 from ofwjax import background
 from ofwjax.background import media

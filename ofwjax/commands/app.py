@@ -2,7 +2,7 @@
 
 import typer
 
-from ofwjax.commands import ratings, video
+from ofwjax.commands import gaps, ratings, video
 
 app = typer.Typer(
     help="Projection-free online learning.",
@@ -10,5 +10,5 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in ratings.complete, ratings.recommend, video.background:
+for command in gaps.fill, ratings.complete, ratings.recommend, video.background:
     app.command()(command)

@@ -14,7 +14,7 @@ def complete(
     ratings: Annotated[
         Path,
         Argument(
-            help="CSV, TSV, .xlsx, .gz, .zip or Parquet: user, item, rating and perhaps time.",
+            help="CSV, TSV, .xlsx, .gz, .zip or Parquet: user, item, and any rating and time.",
             exists=True,
             dir_okay=False,
         ),
@@ -23,7 +23,7 @@ def complete(
     batch_size: Annotated[int, Option(help="Ratings predicted before each update.", min=1)] = 100,
     model: Annotated[Path | None, Option(help="An earlier model.npz to continue.")] = None,
     columns: Annotated[
-        str | None, Option(help="Column names: USER,ITEM,RATING or USER,ITEM,RATING,TIME.")
+        str | None, Option(help="Column names: USER,ITEM[,RATING[,TIME]]. RATING may be empty.")
     ] = None,
     day_first: Annotated[
         bool | None, Option("--day-first/--month-first", help="How to read a date like 01/02/2024.")
@@ -31,8 +31,7 @@ def complete(
     overwrite: Annotated[bool, Option("--overwrite", help="Replace earlier output.")] = False,
 ) -> None:
     """Predict each batch of ratings, then learn from it."""
-    if ratings.resolve() in [path.resolve() for path in claim(out, job.OUTPUTS, overwrite)]:
-        raise ValueError(f"The output would replace the input, {ratings}. Choose another folder.")
+    claim(out, job.OUTPUTS, overwrite, source=ratings)
     report = job.complete(
         ratings,
         batch_size=batch_size,
@@ -45,15 +44,15 @@ def complete(
         report.save(out, overwrite=overwrite)
     except OSError as error:
         raise OSError(f"Nothing in {out} was replaced: {error}") from error
-    table, rmse = report.table, report.rmse
+    table, rated = report.table, "rating" in report.table
     print(
-        f"{len(table):,} ratings by {table['user'].nunique():,} users of "
-        f"{table['item'].nunique():,} items, in {'time' if 'time' in table else 'file'} order"
+        f"{len(table):,} {'ratings' if rated else 'choices'} by {table['user'].nunique():,} users "
+        f"of {table['item'].nunique():,} items, in {'time' if 'time' in table else 'file'} order"
     )
-    print(
-        f"RMSE {rmse['model']:.4f} (offsets alone {rmse['offsets']:.4f}, mean {rmse['mean']:.4f})"
-    )
-    print(f"Wrote {', '.join(job.OUTPUTS)} to {out}")
+    if rated:
+        line = "RMSE {model:.4f} (offsets alone {offsets:.4f}, mean {mean:.4f})"
+        print(line.format(**report.rmse))
+    print(f"Wrote {', '.join(report.outputs)} to {out}")
 
 
 def recommend(
@@ -61,13 +60,14 @@ def recommend(
     user: Annotated[str, Argument(help="The user's id.")],
     count: Annotated[int, Option("--count", "-k", help="How many items.", min=1)] = 10,
 ) -> None:
-    """Print, as CSV, the best items that a user has not rated."""
+    """Print, as CSV, the new items that a user is likeliest to choose and like."""
     import pandas as pd
 
     loaded = RatingModel.load(model)
     if not loaded.knows(user):
-        print(f"The model has no ratings by {user!r}, so these are for anyone.", file=sys.stderr)
-    table = pd.DataFrame(loaded.recommend(user, count), columns=["item", "prediction"])
+        print(f"The model has not seen {user!r}, so these are for anyone.", file=sys.stderr)
+    names = ["item", "prediction" if loaded.ratings_seen else "share"]
+    table = pd.DataFrame(loaded.recommend(user, count), columns=names)
     table.assign(item=job.as_text(table["item"])).to_csv(
-        sys.stdout, index=False, float_format="%.3f"
+        sys.stdout, index=False, float_format="%.3f" if loaded.ratings_seen else "%.3g"
     )

@@ -10,6 +10,7 @@ import pandas as pd
 from ofwjax.completion import ids
 
 NUMBER = r"[-+]?(?:[0-9]+(?:[.,][0-9]*)?|[.,][0-9]+)(?:[eE][-+]?[0-9]+)?"
+THOUSANDS = r"[-+]?[1-9]\d{0,2},\d{3}"  # or else three decimals
 _GROUPED = "[0-9]{1,3}(?:[., '\u00a0\u202f][0-9]{3}){2,}"
 _D, _M, _Y = r"(0?[1-9]|[12]\d|3[01])", "(0[1-9]|1[0-2])", r"(19|20)\d\d"
 # Dates that sort wrongly as numbers: 11.2023, 11.23, 31.01, 2023.9, 122023, 31012024 and 301223.
@@ -49,7 +50,7 @@ def as_numbers(column: pd.Series) -> pd.Series:
     if not pd.api.types.is_numeric_dtype(column):
         text = column.astype("string")
         cause = "has a comma that could mark decimals or thousands. Write it without one"
-        refuse(text, text.str.fullmatch(r"[-+]?[1-9]\d{0,2},\d{3}"), cause)
+        refuse(text, text.str.fullmatch(THOUSANDS), cause)
         text = text.mask(text.str.fullmatch(_GROUPED), text.str.replace(r"\D", "", regex=True))
         # Times in nanoseconds have more digits than a float keeps.
         dtype = "uint64[pyarrow]" if text.str.fullmatch("[0-9]{1,19}").all() else "double[pyarrow]"

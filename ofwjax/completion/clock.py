@@ -15,7 +15,7 @@ from ofwjax.completion.learner import ratio
 _WAIT_GROWING, _WAIT_SETTLED = 0.3, 2.0  # as shares of the entries since the last jump
 _LONGEST_WAIT = 8  # times the memory's size
 _RECENT, _USUAL = 256, 4096  # the entries that two averages of the loss span
-# The loss has jumped when this share of the errors is over twice the usual. Outliers cannot do that.
+# The loss has jumped when this share of the errors is over twice the usual, which outliers are not.
 _JUMP = 0.25
 _RISE, _HASTE = 1.15, 30.0  # above this rise in the loss, each further 1% speeds the wait by 30%
 

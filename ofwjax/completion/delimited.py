@@ -21,8 +21,15 @@ def _reader(lines: Iterable[str], separator: str, **options: Any) -> Any:
     return csv.reader(lines, delimiter=separator, skipinitialspace=True, **options)
 
 
-def _is_rating(row: list[str], position: int = 2, width: int = 3) -> bool:
-    return len(row) >= width and bool(re.fullmatch(cells.NUMBER, row[position].strip()))
+def _is_rating(row: list[str], position: int | None = 2, width: int = 3) -> bool:
+    """Whether the row is wide enough, and has a number at any position that is given."""
+    return len(row) >= width and (
+        position is None or bool(re.fullmatch(cells.NUMBER, row[position].strip()))
+    )
+
+
+def _is_pair(row: list[str]) -> bool:
+    return len(row) == 2 and all(re.search(r"\d", cell) for cell in row)
 
 
 def _layout(data: bytes, columns: Sequence[str] | None) -> tuple[str, int, list[Any]]:
@@ -33,9 +40,15 @@ def _layout(data: bytes, columns: Sequence[str] | None) -> tuple[str, int, list[
     for separator, number in product(splits, range(len(head))):
         if headers.matches(header := splits[separator][number], columns):
             return separator, number + 1, header
-    separator = next((s for s in splits if any(map(_is_rating, splits[s]))), ",")
+    found = (
+        (s, row)
+        for fits in (_is_rating, _is_pair)
+        for s in splits
+        for row in splits[s]
+        if fits(row)
+    )
+    separator, rating = next(found, (",", [""]))
     rows = splits[separator]
-    rating = next((row for row in rows if _is_rating(row)), [""])
     labels = list(range(max((i + 1 for i, cell in enumerate(rating) if cell.strip()), default=0)))
     # Above the first rating, only a title may be passed over, and nothing like a row.
     number = next((i for i, row in enumerate(rows) if sum(map(bool, row)) > 1), 0)
@@ -59,7 +72,7 @@ def read(
         nonlocal line
         if skipped + reader.line_num > line:  # A review may span lines, but they are no ratings.
             parts = [part.split(delimiter) for part in delimiter.join(row).split("\n")]
-            if sum(_is_rating(part, roles["rating"], width) for part in parts) > 1:
+            if sum(_is_rating(part, roles.get("rating"), width) for part in parts) > 1:
                 raise csv.Error("a quoted field holds several ratings")
         if len(row) > width and "".join(row[width:]).strip():
             cause = f"there are more than {width} fields. Quote any that holds the separator"

@@ -1,4 +1,4 @@
-"""Open a file of ratings, whether it is plain, compressed, a workbook or Parquet."""
+"""Open a file that holds a table, whether it is plain, compressed, a workbook or Parquet."""
 
 import bz2
 import gzip
@@ -49,7 +49,8 @@ def _contents(path: Path, source: IO[bytes]) -> pd.DataFrame | bytes:
     if path.suffix.lower() in (".xlsx", ".xlsm"):
         _check_size(sum(member.file_size for member in ZipFile(file).infolist()))
         sheets = pd.read_excel(file, None, header=None, dtype=object, na_filter=False)
-        sheet = sheets[_choose([name for name in sheets if sheets[name].shape[1] >= 3])]
+        wide = [name for name in sheets if sheets[name].shape[1] >= 3]
+        sheet = sheets[_choose(wide or [name for name in sheets if sheets[name].size])]
         # A cell holds a float, so a longer integer was rounded and must not pass for an exact id.
         sheet = sheet.map(lambda x: f"{x:.15e}" if isinstance(x, int) and abs(x) >= 2**53 else x)
         return sheet.to_csv(header=False, index=False).encode()  # It may have titles, as a CSV may.
@@ -71,5 +72,5 @@ def _choose(names: list[str]) -> str:
     """The only file of an archive or sheet of a workbook, or else the one called ratings."""
     chosen = [name for name in names if Path(name).stem.casefold() == "ratings"] or names
     if len(chosen) != 1:
-        raise ValueError(f"it must hold one table, not {names[:10]}. Save the ratings alone.")
+        raise ValueError(f"it must hold one table, not {names[:10]}. Save that table alone.")
     return chosen[0]

@@ -13,22 +13,36 @@ _NAMES = {
     "time": rf"(unix|epoch|utc)?{_EVENT}?(timestamp|tstamp|time|date|datetime|ts)"
     rf"(s|sec|seconds|ms|millis|us|ns|utc|unix|epoch)?|{_EVENT}(at|on)|(date|time)(of)?{_EVENT}",
 }
-UNNAMED = ([0, 1, 2], [0, 1, 2, 3])  # the labels of a table that has no header
+_UNITS = re.compile(r"[(\[].*[)\]]|[\W_]")  # Brackets hold units, and punctuation is ignored.
+UNNAMED = ([0, 1], [0, 1, 2], [0, 1, 2, 3])  # the labels of a table that has no header
 
 
 def matches(header: list[Any], columns: Sequence[str] | None) -> list[list[int]]:
     """For each role, the positions whose names fit it. The list is empty if this is no header."""
-    ignored = re.compile(r"[\W_]" if columns else r"[(\[].*[)\]]|[\W_]")  # Brackets hold units.
+    ignored = re.compile(r"[\W_]") if columns else _UNITS
     names = [ignored.sub("", str(name)).casefold() for name in header]
     patterns = [ignored.sub("", str(name)).casefold() for name in columns or ()] or _NAMES.values()
     found = [[i for i, name in enumerate(names) if re.fullmatch(p, name)] for p in patterns]
-    return found if all(found if columns else found[:3]) else []
+    if columns:  # An empty name stands for a role that the table lacks.
+        found = [places if name else [] for name, places in zip(patterns, found, strict=True)]
+        return found if sum(map(bool, found)) == sum(map(bool, patterns)) else []
+    # A column of an unknown name could be the rating, so a table that has one must name its own.
+    all_known = sum(map(len, found)) == sum(map(bool, names))
+    return found if all(found[:2]) and (found[2] or all_known) else []
+
+
+def is_time(name: Any) -> bool:
+    """Whether this is a name for a column of times."""
+    return bool(re.fullmatch(_NAMES["time"], _UNITS.sub("", str(name)).casefold()))
 
 
 def positions(name: str, header: list[Any], columns: Sequence[str] | None) -> dict[str, int]:
     """The one position of each role that the table has."""
     found = [[i] for i in header] if header in UNNAMED and not columns else matches(header, columns)
-    remedy = "Name the columns, as in --columns USER,ITEM,RATING or USER,ITEM,RATING,TIME."
+    remedy = (
+        "Name the columns, as in --columns USER,ITEM,RATING or USER,ITEM,RATING,TIME. Without "
+        "ratings, write USER,ITEM or USER,ITEM,,TIME."
+    )
     if not found:
         cause = f"found no user, item and rating columns in {str(header)[:200]}"
         raise ValueError(f"{name}: {cause}. {remedy} If there is no header, add one.")

@@ -40,6 +40,12 @@ def is_rounded(id_: Any) -> bool:
     )
 
 
+def check_exact(name: str, id_: Any) -> None:
+    """Raise if the id is rounded."""
+    if is_rounded(id_):
+        raise ValueError(f"In {name}, the id {id_} {ROUNDED}.")
+
+
 def as_array(ids: Any) -> np.ndarray:
     """The ids, unchanged. NumPy would turn a list with both 1 and 2**63 into floats."""
     return np.asarray(ids, None if hasattr(ids, "dtype") else object)
@@ -57,17 +63,24 @@ class Ids:
     def rows(self, name: str, ids: Any, *, admit: bool) -> np.ndarray:
         """The ids' rows. Unless admitted, unknown ids share the first spare row."""
         array = as_array(ids)
-        given, rows = array.ravel().tolist(), {}
-        for id_ in dict.fromkeys(given):
-            if str(id_) in ("None", "nan", "<NA>", "NaT") and not isinstance(id_, str):
-                raise ValueError(f"{name} holds a missing id, {id_}. Drop or fill those rows.")
-            if admit and is_rounded(array.dtype.type(id_) if array.dtype.kind == "f" else id_):
-                raise ValueError(f"In {name}, the id {id_} {ROUNDED}.")
-            plain = id_.item() if isinstance(id_, np.generic) else id_
-            plain = int(plain) if isinstance(plain, float) and plain.is_integer() else plain
-            key = str(plain) if str(plain) in self._rows else canonical(plain)
-            rows[id_] = self._rows.get(key, len(self.ids))
-            if admit and rows[id_] == len(self.ids):
-                self._rows[key] = len(self.ids)
-                self.ids.append(plain if isinstance(plain, int) else str(plain))
+        given, typed = array.ravel().tolist(), array.dtype.type
+        rows = {
+            id_: self.row(name, typed(id_) if array.dtype.kind == "f" else id_, admit=admit)
+            for id_ in dict.fromkeys(given)
+        }
         return np.fromiter(map(rows.__getitem__, given), np.int32, len(given))
+
+    def row(self, name: str, id_: Any, *, admit: bool) -> int:
+        """One id's row."""
+        if str(id_) in ("None", "nan", "<NA>", "NaT") and not isinstance(id_, str):
+            raise ValueError(f"{name} holds a missing id, {id_}. Drop or fill those rows.")
+        if admit:
+            check_exact(name, id_)
+        plain = id_.item() if isinstance(id_, np.generic) else id_
+        plain = int(plain) if isinstance(plain, float) and plain.is_integer() else plain
+        key = str(plain) if str(plain) in self._rows else canonical(plain)
+        row = self._rows.get(key, len(self.ids))
+        if admit and row == len(self.ids):
+            self._rows[key] = row
+            self.ids.append(plain if isinstance(plain, int) else str(plain))
+        return row

@@ -24,7 +24,8 @@ class Report:
 
     Attributes:
         table: The ratings in the order they were learned.
-        predictions: For each of them, what was predicted before its batch was learned.
+        predictions: For each of them, what was predicted before its batch was learned. They are NaN
+            for a table that has no ratings.
         model: The model after all of them.
     """
 
@@ -37,7 +38,14 @@ class Report:
         """The root mean squared error of the model, of the offsets alone and of the mean."""
         return {name: float(curve[-1]) for name, curve in self._curves().items()}
 
+    @property
+    def outputs(self) -> tuple[str, ...]:
+        """The files that `save` writes. Without ratings, there is only the model."""
+        return OUTPUTS if "rating" in self.table else OUTPUTS[-1:]
+
     def _curves(self) -> dict[str, np.ndarray]:
+        if "rating" not in self.table:
+            raise ValueError("The table has no ratings, so there is no error in them to measure.")
         ratings = self.table["rating"].to_numpy()
         counts = np.arange(1, len(ratings) + 1)
         errors = {name: (p - ratings) ** 2 for name, p in self.predictions._asdict().items()}
@@ -54,18 +62,22 @@ class Report:
 
     def save(self, folder: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Write predictions.csv, learning_curve.png and model.npz: all of them, or none."""
-        from matplotlib.figure import Figure
-
-        claim(Path(folder), OUTPUTS, overwrite)
-        ids = {role: as_text(self.table[role]) for role in ("user", "item")}
-        table = self.table[["user", "item", "rating"]].assign(**ids)
-        figure = Figure(figsize=(7, 4), layout="constrained")
-        self.plot(figure.subplots())
+        claim(Path(folder), self.outputs, overwrite)
         with staged(Path(folder)) as scratch:
             predictions, curve, model = (scratch / name for name in OUTPUTS)
-            table.assign(prediction=self.predictions.model).to_csv(predictions, index=False)
-            figure.savefig(curve)
+            if "rating" in self.table:
+                self._save_predictions(predictions, curve)
             self.model.save(model)
+
+    def _save_predictions(self, predictions: Path, curve: Path) -> None:
+        from matplotlib.figure import Figure
+
+        ids = {role: as_text(self.table[role]) for role in ("user", "item")}
+        table = self.table[["user", "item", "rating"]].assign(**ids)
+        table.assign(prediction=self.predictions.model).to_csv(predictions, index=False)
+        figure = Figure(figsize=(7, 4), layout="constrained")
+        self.plot(figure.subplots())
+        figure.savefig(curve)
 
 
 def as_text(ids: pandas.Series) -> pandas.Series:
@@ -93,10 +105,10 @@ def complete(
 
     Args:
         ratings: A data frame, or the path of a CSV, TSV, .xlsx or Parquet file, perhaps compressed,
-            with user, item, rating and perhaps time. For arrays, call `RatingModel.learn`.
+            with user and item, and any rating and time. For arrays, call `RatingModel.learn`.
         batch_size: How many ratings are predicted before any of them is learned.
         model: A model to continue, in place.
-        columns: The names of those three or four columns, if they are unusual.
+        columns: The names of those columns, if they are unusual. An empty one skips the rating.
         day_first: How to read a date such as 01/02/2024, where the table leaves that open.
         progress: Show a bar, if standard error is a terminal or this is a notebook.
     """
@@ -110,7 +122,7 @@ def complete(
         predictions = model.learn(
             _shared(table["user"]),
             _shared(table["item"]),
-            table["rating"],
+            table.get("rating"),
             batch_size=batch_size,
             on_progress=bar.update,
         )

@@ -42,7 +42,9 @@ class Filter(NamedTuple):
     evidence: jax.Array
 
     @staticmethod
-    def start(factor: jax.Array, variance: jax.Array, counts: jax.Array, rounds: jax.Array) -> Filter:
+    def start(
+        factor: jax.Array, variance: jax.Array, counts: jax.Array, rounds: jax.Array
+    ) -> Filter:
         """Return a filter at rest, for a factor that was fitted to so many rounds."""
         relative = ratio(column_means(variance, counts), column_means(factor**2, counts))
         drift = _FIRST_DRIFT * relative / rounds

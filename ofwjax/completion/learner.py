@@ -19,6 +19,7 @@ from ofwjax.completion.observed import Observed, rank_of
 from ofwjax.linalg.factors import Factors
 from ofwjax.linalg.operators import Matvec, Operator
 from ofwjax.linalg.products import dot, matmul
+from ofwjax.linalg.subspaces import adjoint_times
 
 _TOLERANCE = 0.06  # the oracle's; the corrective steps finish what it leaves
 _SMOOTHING = 3.0  # entries of average size, added to each row's and column's own
@@ -55,14 +56,9 @@ def column_means(table: jax.Array, counts: jax.Array) -> jax.Array:
     return ratio(matmul(counts, table), counts.sum())
 
 
-def counts_of(data: Observed) -> tuple[jax.Array, jax.Array]:
-    """Return the total weight of each row and of each column."""
-    return data.sums(data.weights, 0), data.sums(data.weights, 1)
-
-
 def noise_of(data: Observed, residual: jax.Array) -> jax.Array:
     """Return the residual's variance at a weight of one."""
-    return ratio(dot(data.weights * residual, residual), _size(data))
+    return ratio(dot(data.weights * residual, residual), data.size)
 
 
 def least_strength(counts: tuple[jax.Array, jax.Array], noise: jax.Array) -> jax.Array:
@@ -73,45 +69,40 @@ def least_strength(counts: tuple[jax.Array, jax.Array], noise: jax.Array) -> jax
 
 def grow(fit: Fit, data: Observed, seed: jax.Array) -> Fit:
     """Add the oracle's vertices, each by line search, until one is no better than noise."""
-    counts, width = counts_of(data), fit.factors.left.shape[1]
+    width = fit.factors.left.shape[1]
 
     def add_vertex(search: tuple[Fit, jax.Array, jax.Array]) -> tuple[Fit, jax.Array, jax.Array]:
         (factors, residual), rank, _ = search
-        vertex, excess = _call_oracle(Fit(factors, residual), data, counts, seed * width + rank)
+        vertex, excess = _call_oracle(Fit(factors, residual), data, seed * width + rank)
         entries, found = data.entries(vertex), excess > 1
         weighted = data.weights * entries
         step = jnp.where(found, ratio(dot(weighted, residual), dot(weighted, entries)), 0)
-        grown = (
-            lax.dynamic_update_slice_in_dim(factor, jnp.where(found, column, 0), rank, 1)
-            for factor, column in zip(
-                factors,
-                (jnp.sqrt(abs(step)) * vertex.left, ratio(step, jnp.sqrt(abs(step))) * vertex.right),
-                strict=True,
-            )
+        root = jnp.sqrt(abs(step))
+        left = lax.dynamic_update_slice_in_dim(factors.left, root * vertex.left, rank, 1)
+        right = lax.dynamic_update_slice_in_dim(
+            factors.right, ratio(step, root) * vertex.right, rank, 1
         )
-        return Fit(Factors(*grown), residual - step * entries), rank + 1, found
+        return Fit(Factors(left, right), residual - step * entries), rank + 1, found
 
     start = fit, rank_of(fit.factors.right), jnp.bool_(True)
     return lax.while_loop(lambda search: search[2] & (search[1] < width), add_vertex, start)[0]
 
 
-def _call_oracle(
-    fit: Fit, data: Observed, counts: tuple[jax.Array, jax.Array], seed: jax.Array
-) -> tuple[Factors, jax.Array]:
+def _call_oracle(fit: Fit, data: Observed, seed: jax.Array) -> tuple[Factors, jax.Array]:
     """Return the best new vertex, and its singular value over the most that noise would give.
 
     The gradient's rows and columns are scaled to like sizes, or the busiest would take every
     vertex. What the factors already span is left out, as that is the corrective steps' work.
     """
+    counts, size = data.counts, data.size
     gradient = -data.weights * fit.residual
-    gradient = ratio(gradient, abs(gradient).max())  # Its fourth power must not overflow.
     squares = gradient**2
     energies = data.sums(squares, 0), data.sums(squares, 1)
     total = energies[0].sum()
+    smoothing = _SMOOTHING * ratio(total, size)
     scales = [
         ratio(1, jnp.sqrt((energy + ratio(count * total, count.sum())) / 2 + smoothing))
         for energy, count in zip(energies, counts, strict=True)
-        for smoothing in [_SMOOTHING * ratio(total, _size(data))]
     ]
     outside = [_projector(ratio(f, s[:, None])) for f, s in zip(fit.factors, scales, strict=True)]
 
@@ -125,15 +116,18 @@ def _call_oracle(
     vertex, value, _ = lmo.nuclear_factors(operator, tolerance=_TOLERANCE, seed=seed)
     # The norm of a matrix of independent noise is near a row's norm plus a column's.
     norms = [scales[k] ** 2 * data.sums(squares, k, scales[1 - k] ** 2) for k in (0, 1)]
-    edge = sum(jnp.sqrt(ratio(dot(norm, norm), norm.sum())) for norm in norms)
-    columns = [(side * scale)[:, None] for side, scale in zip(vertex, scales, strict=True)]
-    sizes = (jnp.sqrt(column_means(c**2, count)) for c, count in zip(columns, counts, strict=True))
-    return Factors(*map(ratio, columns, (size[None] for size in sizes))), ratio(value, edge)
+    edge = sum(jnp.sqrt(dot(norm, ratio(norm, norm.sum()))) for norm in norms)
+
+    def column(axis: int) -> jax.Array:
+        vector = vertex[axis] * scales[axis]
+        return ratio(vector, jnp.sqrt(column_means(vector**2, counts[axis])))[:, None]
+
+    return Factors(column(0), column(1)), ratio(value, edge)
 
 
 def _projector(basis: jax.Array) -> Matvec:
     """Return the function that removes from a vector its part in the span of these columns."""
-    lengths, root = _gram_root(matmul(basis.T, basis))
+    lengths, root = _gram_root(adjoint_times(basis, basis))
     inverse = jax.scipy.linalg.cho_solve((root, True), jnp.diag(ratio(1, lengths)))
     inverse = ratio(inverse, lengths[:, None])
     return lambda vector: vector - matmul(basis, matmul(inverse, matmul(vector, basis)))
@@ -150,10 +144,14 @@ def balance(factors: Factors, counts: tuple[jax.Array, jax.Array], noise: jax.Ar
     """Find the matrix's components, and drop those that have faded. The rest of it is unchanged."""
     roots = []
     for factor, count in zip(factors, counts, strict=True):
-        lengths, root = _gram_root(matmul(factor.T * ratio(count, count.sum())[None], factor))
+        lengths, root = _gram_root(
+            adjoint_times(factor, factor * ratio(count, count.sum())[:, None])
+        )
         roots.append(lengths[:, None] * root)
     core = matmul(roots[0].T, roots[1])
-    u, strengths, vt = jnp.linalg.svd(core + 0 * core)  # LAPACK returns on NaN, but not on infinity.
+    u, strengths, vt = jnp.linalg.svd(
+        core + 0 * core
+    )  # LAPACK returns on NaN, but not on infinity.
     rounding = 16 * jnp.finfo(strengths.dtype).eps * strengths[0]
     kept = strengths > jnp.maximum(_NEGLIGIBLE * least_strength(counts, noise), rounding)
     strengths = jnp.where(kept, strengths, 0)
@@ -167,12 +165,12 @@ def correct(fit: Fit, data: Observed, sweeps: int) -> Fit:
     The ridge on a component is what makes the fit shrink its singular value as is best for the
     squared error (Gavish and Donoho, 2017). For a weak component it is the nuclear norm's weight.
     """
-    counts = counts_of(data)
+    counts = data.counts
 
     def sweep(_: int, fit: Fit) -> Fit:
         noise = noise_of(data, fit.residual)
         maps, strengths = balance(fit.factors, counts, noise)
-        fit = Fit(Factors(*map(matmul, fit.factors, maps)), fit.residual)
+        fit = Fit(Factors(*map(matmul, fit.factors, maps, strict=True)), fit.residual)
         ridge = ratio(2 * noise, unshrunk(strengths, least_strength(counts, noise)))
         for axis in 0, 1:
             fit = _corrective_step(fit, data, axis, counts[axis], strengths, ridge)
@@ -209,7 +207,3 @@ def _corrective_step(
 def refit(factors: Factors, data: Observed, values: jax.Array, seed: jax.Array, sweeps: int) -> Fit:
     """Grow these factors and correct them, to fit the values."""
     return correct(grow(Fit(factors, values - data.entries(factors)), data, seed), data, sweeps)
-
-
-def _size(data: Observed) -> jax.Array:
-    return (data.weights > 0).sum(dtype=data.weights.dtype)

@@ -1,30 +1,25 @@
-"""A predictor of ratings that learns online, for users and items with any ids."""
+"""A predictor of ratings and a recommender that learn online, for users and items with any ids."""
 
-import json
 import os
-import zipfile
-import zlib
-from collections.abc import Callable
-from pathlib import Path
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
 from ofwjax._checks import check_count, check_range
-from ofwjax._compile import compiled
-from ofwjax._output import staged
-from ofwjax.completion import predictor
-from ofwjax.completion.ids import Ids, as_array
-from ofwjax.completion.replay import BLOCK
-from ofwjax.runners.chunks import scan_chunks
+from ofwjax.completion import archive, packed, predictor, ranking
+from ofwjax.completion.choices import Choices
+from ofwjax.completion.ids import Ids, as_array, check_exact
 
-FORMAT = 2  # format 1 lacks only `older`
-MEMORY = 2**24  # the most ratings that are kept for replay
+FORMAT = 3
+MEMORY = 2**24  # the most ratings that a refit goes over
 
-_CHUNK_RATINGS = 16_384
-_blank_state = compiled(predictor.blank_state)
-_predict = compiled(predictor.predict)
+_LARGEST = 1e15
+_GROWTH = 0.25  # A refit comes when the ratings have grown by this share,
+_LEAST_WAIT = 2048  # but not before they have doubled or grown by this many.
+_LIKING = 1.0  # the rise in an item's log score for each standard deviation of predicted rating
 
 
 class Predictions(NamedTuple):
@@ -41,177 +36,237 @@ class Predictions(NamedTuple):
     mean: np.ndarray
 
 
-def _room(count: int, least: int) -> int:
-    """A power of two above `count`, so that growing seldom compiles again."""
-    return max(2 ** count.bit_length(), least)
-
-
 class RatingModel:
-    """User and item offsets, a low-rank residual learned by Frank-Wolfe, and drift.
+    """Predicts ratings from offsets, a low-rank residual and drift, and recommends items.
 
-    It needs no rating scale, rank, radius or list of ids. Nothing is known of the ratings before
-    the first batch, so that batch is predicted as `first_guess`. The ids 7, 7.0, "7" and "7.0" are
-    one id, and "007" is another.
+    It needs no rating scale, rank, radius or list of ids. The ids 7, 7.0, "7" and "7.0" are one
+    id, and "007" is another.
+
+    Args:
+        first_guess: The prediction for the first batch, before anything is known of the ratings.
+        low_rank: Without it, the model has offsets and drift, and recommends by popularity.
 
     >>> model = RatingModel()
-    >>> _ = model.learn(["ann", "ann", "bo"] * 20, ["tea", "gin", "tea"] * 20, [5, 1, 4] * 20)
-    >>> [item for item, rating in model.recommend("bo")]
+    >>> _ = model.learn(["ann", "ann", "bo"] * 20, ["tea", "gin", "tea"] * 20)
+    >>> [item for item, score in model.recommend("bo")]
     ['gin']
     """
 
-    def __init__(self, first_guess: float = 3.0) -> None:
-        check_range("first_guess", first_guess, -1e15, 1e15)
-        self._users, self._items = Ids([]), Ids([])
-        self._state = _blank_state(*self._sizes(self._users, self._items, 0), float(first_guess))
-        self._older = [np.zeros((2, 0), np.int32)]  # who rated what, of the ratings not kept
+    _supervised = True  # river asks
 
-    @staticmethod
-    def _sizes(users: Ids, items: Ids, ratings: int) -> tuple[int, int, int]:
-        return (
-            _room(len(users.ids), 64),
-            _room(len(items.ids), 64),
-            min(_room(ratings, BLOCK), MEMORY),
-        )
+    def __init__(self, first_guess: float = 3.0, *, low_rank: bool = True) -> None:
+        check_range("first_guess", first_guess, -_LARGEST, _LARGEST)
+        self._users, self._items, self._choices = Ids([]), Ids([]), Choices()
+        self._tables = packed.pack(predictor.blank_state(1, first_guess))
+        self._seen, self._next_replay, self._low_rank = 0, 1, bool(low_rank)
+        self._ranked: tuple[int, ranking.Affinities] | None = None
+        if river := sys.modules.get("river.base"):  # Its metrics take only its own regressors.
+            river.Regressor.register(RatingModel)
 
     @property
     def ratings_seen(self) -> int:
         """How many ratings the model has learned."""
-        return int(self._state.seen)
+        return self._seen
 
     @property
     def radius(self) -> float:
         """The radius that the data chose for the residual, in its weighted nuclear norm."""
-        return float(self._state.fit.radius)
+        return float(packed.unpack(self._tables).fit.radius)
 
     def learn(
         self,
         users: Any,
         items: Any,
-        ratings: Any,
+        ratings: Any = None,
         *,
         batch_size: int = 100,
         on_progress: Callable[[int], Any] | None = None,
     ) -> Predictions:
         """Take the ratings in order: predict each batch, then learn from it.
 
-        `on_progress` is called with the number of ratings done since its last call. If this
-        raises, the model is as it was.
+        Without `ratings`, it learns only who chose what, and the predictions are NaN. `on_progress`
+        is called with the number done since its last call. If this raises, the model is as it was.
         """
-        users, items, ratings = as_array(users), as_array(items), np.asarray(ratings, float)
-        if not (ratings.ndim == 1 and users.shape == items.shape == ratings.shape):
-            shapes = users.shape, items.shape, ratings.shape
+        users, items = as_array(users), as_array(items)
+        values = np.full(users.shape, np.nan) if ratings is None else np.asarray(ratings, float)
+        if not (values.ndim == 1 and users.shape == items.shape == values.shape):
+            shapes = users.shape, items.shape, values.shape
             raise ValueError(
                 f"users, items and ratings must be vectors of one length, got {shapes}."
             )
-        check_range("Each rating", ratings, -1e15, 1e15, remedy="Drop or fill missing ratings.")
-        count = len(ratings)
-        batch_size = min(check_count("batch_size", batch_size), _room(count, 128))
+        count = len(values)
+        batch_size = min(check_count("batch_size", batch_size), max(2 ** count.bit_length(), 128))
+        if count == 1 and ratings is not None and not on_progress:
+            return Predictions(*self._learn_one(users[0], items[0], values[0])[:, None].copy())
+        if ratings is not None:
+            _check_ratings(values)
         check_range("batch_size", batch_size, 1, MEMORY)
-        user_ids, item_ids = Ids(self._users.ids), Ids(self._items.ids)
-        columns = (
-            user_ids.rows("users", users, admit=True),
-            item_ids.rows("items", items, admit=True),
-            ratings.astype(np.float32),
-            np.ones(count, bool),
-        )
-        batches = tuple(
-            np.pad(x, (0, -count % batch_size)).reshape(-1, batch_size) for x in columns
-        )
-        blank = _blank_state(*self._sizes(user_ids, item_ids, self.ratings_seen + count), 0.0)
-        state = jax.tree.map(_grown, self._state, blank)
 
-        parts, done = [np.zeros((3, 0), np.float32)], 0
-        size = max(_CHUNK_RATINGS // batch_size, 1)
-        for played in scan_chunks(predictor.play_batches, state, [batches], size):
-            state, made = played.carry, np.asarray(played.outputs)[: played.rounds]
-            parts.append(made.swapaxes(0, 1).reshape(3, -1)[:, : count - done])
-            done += parts[-1].shape[1]
-            if on_progress:
-                on_progress(parts[-1].shape[1])
-        if self.ratings_seen + count > MEMORY:
-            self._older = [*self._older, self._displaced(np.stack(columns[:2]))]
-        self._users, self._items, self._state = user_ids, item_ids, state
-        return Predictions(*np.concatenate(parts, 1))
+        predictions = np.full((3, count), np.nan, np.float32)
+        with self._admitting(users, items) as rows:
+            done, values = 0, values.astype(np.float32)
+            while done < count:
+                batches = -(-(self._next_replay - self._seen) // batch_size)
+                size = max(min(batches, packed.CHUNK // batch_size), 1) * batch_size
+                part = slice(done, count if ratings is None else done + size)
+                chunk = rows[0][part], rows[1][part], values[part]
+                self._choices.extend(*chunk)
+                if ratings is not None:
+                    predictions[:, part] = packed.play_chunk(self._tables, *chunk, batch_size)
+                    self._count(len(chunk[0]))
+                done += len(chunk[0])
+                if on_progress:
+                    on_progress(len(chunk[0]))
+        return Predictions(*predictions)
 
-    def _displaced(self, pairs: np.ndarray) -> np.ndarray:
-        """The users and items of the ratings that these push out of the ring of kept ratings."""
-        seen = self.ratings_seen
-        numbers = np.arange(max(seen - MEMORY, 0), seen + pairs.shape[1] - MEMORY)
-        kept = [
-            np.ravel(x)[numbers[numbers < seen] % MEMORY]
-            for x in jax.device_get(self._state.memory[:2])
-        ]
-        return np.hstack([np.stack(kept), pairs[:, numbers[numbers >= seen] - seen]])
+    @contextmanager
+    def _admitting(self, users: np.ndarray, items: np.ndarray) -> Iterator[list[np.ndarray]]:
+        """Give the ids rows. If the block raises, undo that and all that it did to those rows."""
+        before, sizes = dict(vars(self)), (len(self._users.ids), len(self._items.ids))
+        count, kept = self._choices.count, []
+        try:
+            rows = [
+                self._users.rows("users", users, admit=True),
+                self._items.rows("items", items, admit=True),
+            ]
+            self._make_room()
+            touched = *map(np.unique, rows), [0]
+            kept = [(t, index, t[index]) for t, index in zip(self._tables, touched, strict=True)]
+            yield rows
+        except BaseException:
+            for table, index, values in kept:
+                table[index] = values
+            vars(self).update(before)
+            self._users, self._items = (
+                Ids(self._users.ids[: sizes[0]]),
+                Ids(self._items.ids[: sizes[1]]),
+            )
+            self._choices.count = count
+            raise
+
+    def _make_room(self) -> None:
+        """Keep a row for every id, and a blank one for strangers."""
+        users, items, shared = self._tables
+        if len(self._users.ids) >= len(users):
+            users = packed.resized(users, 2 * len(self._users.ids))
+        if len(self._items.ids) >= len(items):
+            items = packed.resized(items, 2 * len(self._items.ids))
+        self._tables = packed.Tables(users, items, shared)
+
+    def _count(self, ratings: int) -> None:
+        self._seen += ratings
+        if self._seen >= self._next_replay:
+            memory = self._choices.latest_rated(MEMORY)
+            self._tables = packed.replayed(self._tables, memory, self._low_rank)
+            stored = len(memory[0])
+            self._next_replay = self._seen + max(int(_GROWTH * stored), min(stored, _LEAST_WAIT))
+
+    def learn_one(self, x: Mapping[str, Any], y: float, **ids: Any) -> None:
+        """Learn that `x["user"]` gave `x["item"]` the rating `y`. It is called as in river."""
+        self._learn_one(*_pair(x, ids), y)
+
+    def _learn_one(self, user: Any, item: Any, rating: float) -> np.ndarray:
+        if not abs(rating := float(rating)) <= _LARGEST:
+            _check_ratings(rating)
+        rows = self._rows(user, item)
+        if rows[0] == len(self._users.ids) or rows[1] == len(self._items.ids):
+            check_exact("items", item)  # before the user is admitted
+            self._users.row("users", user, admit=True)
+            self._items.row("items", item, admit=True)
+            self._make_room()
+        predictions = packed.play_one(self._tables, *rows, rating)
+        self._choices.append(*rows, rating)
+        self._count(1)
+        return predictions
+
+    def _rows(self, user: Any, item: Any) -> tuple[int, int]:
+        return self._users.row("users", user, admit=False), self._items.row(
+            "items", item, admit=False
+        )
+
+    def predict_one(self, x: Mapping[str, Any] | None = None, **ids: Any) -> float:
+        """The rating that `x["user"]` would give `x["item"]`. The ids may also be keywords."""
+        return float(packed.play_one(self._tables, *self._rows(*_pair(x, ids)), None)[0])
 
     def predict(self, users: Any, items: Any) -> np.ndarray:
         """The ratings that these users would give these items. Either may be new."""
-        users, items = np.broadcast_arrays(as_array(users), as_array(items))
+        users, items = as_array(users), as_array(items)
+        if users.size == items.size == 1:
+            rating = self.predict_one(user=users.item(), item=items.item())
+            return np.full(max(users.shape, items.shape), rating, np.float32)
+        users, items = np.broadcast_arrays(users, items)
         rows = (
             self._users.rows("users", users, admit=False),
             self._items.rows("items", items, admit=False),
         )
-        padded: Any = (np.pad(x, (0, _room(x.size, 64) - x.size)) for x in rows)
-        return np.asarray(_predict(self._state, *padded))[: users.size].reshape(users.shape)
+        return packed.predict(self._tables, *rows).reshape(users.shape)
 
     def recommend(self, user: Any, k: int = 10) -> list[tuple[Any, float]]:
-        """Up to k (item, predicted rating) pairs that the user has not rated, best first."""
+        """Up to k items that are new to the user, with the likeliest to be chosen and liked first.
+
+        Each comes with its predicted rating or, if the model has seen no ratings, with its share of
+        the user's next choice.
+        """
         check_count("k", k)
-        row, memory = self._users.rows("user", [user], admit=False)[0], self._state.memory
-        kept: Any = [np.ravel(x)[: self.ratings_seen] for x in jax.device_get(memory[:2])]
-        rated = np.concatenate([items[users == row] for users, items in (kept, *self._older)])
-        candidates = np.setdiff1d(np.arange(len(self._items.ids)), rated)
-        ids = np.array(self._items.ids, object)[candidates]
-        ratings = self.predict(np.array(user, object), ids)
-        # Predictions tie at the top of the scale; prefer the item that more is known of.
-        best = np.lexsort((-np.asarray(self._state.fit.items.counts)[candidates], -ratings))[:k]
-        return list(zip(ids[best], ratings[best].tolist(), strict=True))
+        row, items = self._users.row("user", user, admit=False), self._choices["items"]
+        chosen = items[self._choices["users"] == row]
+        counts = np.bincount(items, minlength=len(self._items.ids))
+        candidates = np.setdiff1d(np.arange(len(counts)), chosen)
+        if not len(candidates):
+            return []
+        shown = self._affinities().of(chosen, counts)[candidates]
+        scores = np.log(np.maximum(shown, 1e-300))
+        if self._seen:
+            shown = packed.predict(self._tables, np.full(len(candidates), row), candidates)
+            scores += _LIKING * shown / packed.unpack(self._tables).fit.scale
+        best = np.argsort(-scores, kind="stable")[:k]
+        return [(self._items.ids[candidates[i]], float(shown[i])) for i in best]
+
+    def _affinities(self) -> ranking.Affinities:
+        """A fit to all but at most the last 3% of the choices. It depends on nothing but them."""
+        step = 2 ** max(self._choices.count.bit_length() - 6, 0)
+        end = self._choices.count // step * step
+        if self._ranked is None or self._ranked[0] != end:
+            users, items = (self._choices[name][:end][-MEMORY:] for name in ("users", "items"))
+            self._ranked = end, ranking.fit(users, items, ranking.RANK * self._low_rank)
+        return self._ranked[1]
 
     def knows(self, user: Any) -> bool:
-        """Whether the model has seen a rating by this user."""
-        return bool(self._users.rows("user", [user], admit=False)[0] < len(self._users.ids))
+        """Whether the model has seen this user."""
+        return self._users.row("user", user, admit=False) < len(self._users.ids)
 
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Write the model as an `.npz` archive of plain arrays, atomically."""
-        path = Path(path)
-        if path.exists() and not overwrite:
-            raise FileExistsError(f"{path} exists. Pass overwrite=True to replace it.")
-        ids = json.dumps({"users": self._users.ids, "items": self._items.ids}).encode()
-        arrays: dict[str, Any] = {
-            _name(key): x for key, x in jax.tree.leaves_with_path(self._state)
+        arrays = {
+            **archive.named(packed.unpack(self._tables)),
+            **self._choices.to_arrays(),
+            "format": FORMAT,
+            "ids": archive.to_json({"users": self._users.ids, "items": self._items.ids}),
+            "seen": self._seen,
+            "next_replay": self._next_replay,
+            "low_rank": self._low_rank,
         }
-        arrays["older"] = np.hstack(self._older)
-        with staged(path.parent) as scratch, (scratch / path.name).open("wb") as file:
-            np.savez_compressed(file, format=FORMAT, ids=np.frombuffer(ids, np.uint8), **arrays)
-            file.flush()
-            os.fsync(file.fileno())  # Otherwise a power cut could leave the new name on no data.
+        archive.write(path, arrays, overwrite)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> RatingModel:
-        """Read a model that `save` wrote."""
-        model = cls()
-        try:
-            with open(path, "rb") as file, np.lib.npyio.NpzFile(file) as archive:
-                if 1 <= (version := int(archive["format"])) <= FORMAT:
-                    ids = json.loads(archive["ids"].tobytes())
-                    model._users, model._items = Ids(ids["users"]), Ids(ids["items"])
-                    model._state = jax.tree.map_with_path(
-                        lambda key, _: jax.device_put(archive[_name(key)]), model._state
-                    )
-                    model._older = [archive["older"]] if version > 1 else model._older
-                    return model
-        except (KeyError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
-            raise ValueError(f"{path} is damaged, or is not a model that ofwjax saved.") from error
-        raise ValueError(
-            f"{path} has format {version}, and this ofwjax reads up to {FORMAT}. Upgrade it."
-        )
+        """Read a model that `save` wrote, in this release or an earlier one."""
+        with archive.reading(path, "model", "format", FORMAT) as arrays:
+            model = cls(low_rank=arrays.get("low_rank", True))
+            ids = archive.from_json(arrays["ids"])
+            model._users, model._items = Ids(ids["users"]), Ids(ids["items"])
+            model._tables = packed.pack(archive.as_tree(arrays, packed.unpack(model._tables)))
+            model._choices = Choices.from_arrays(arrays)
+            model._seen, model._next_replay = int(arrays["seen"]), int(arrays["next_replay"])
+        return model
 
 
-def _name(key: Any) -> str:
-    return jax.tree_util.keystr(key, simple=True, separator=".")
+def _check_ratings(ratings: Any) -> None:
+    check_range("Each rating", ratings, -_LARGEST, _LARGEST, remedy="Drop or fill missing ratings.")
 
 
-def _grown(old: jax.Array, blank: jax.Array) -> Any:
-    """`old`, with zero rows added to match `blank`."""
-    if old.shape == blank.shape:
-        return old
-    return np.pad(old, [(0, new - size) for size, new in zip(old.shape, blank.shape, strict=True)])
+def _pair(x: Mapping[str, Any] | None, ids: dict[str, Any]) -> tuple[Any, Any]:
+    ids = {**(x or {}), **ids}
+    if "user" not in ids or "item" not in ids:
+        raise ValueError(f"x must have the keys 'user' and 'item', got {list(ids)}.")
+    return ids["user"], ids["item"]

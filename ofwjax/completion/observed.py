@@ -4,9 +4,10 @@ Each form holds a weight for every observation, and zero where there is none. Va
 are arrays of the same shape as those weights. An axis of 0 means the rows, and 1 the columns.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +17,7 @@ from ofwjax._scan import scan
 from ofwjax._tree import PyTree, padded_like
 from ofwjax.linalg.factors import Entries, Factors, take
 from ofwjax.linalg.products import matmul
+from ofwjax.linalg.subspaces import adjoint_times
 
 BLOCK = 2048  # entries that are handled at a time, so that their factors stay in the cache
 _WIDTHS = (8, 16, 24)
@@ -42,7 +44,7 @@ def at_rank(function: Callable[[PyTree], PyTree], tables: PyTree, rank: jax.Arra
     def narrow(width: int, tables: PyTree) -> PyTree:
         return padded_like(function(jax.tree.map(lambda x: x[..., :width], tables)), shapes)
 
-    branches = [*(partial(narrow, width) for width in widths), whole]
+    branches: list[Callable] = [*(partial(narrow, width) for width in widths), whole]
     return lax.switch((rank > jnp.array(widths, rank.dtype)).sum(), branches, tables)
 
 
@@ -52,20 +54,48 @@ def products(factors: Factors, rows: jax.Array, cols: jax.Array) -> jax.Array:
     return matmul(terms, jnp.ones(terms.shape[-1], terms.dtype))
 
 
-class Scattered(NamedTuple):
+@dataclass
+class Observed(ABC):
+    """What the two forms share. Make one inside the compiled code that reads it.
+
+    Attributes:
+        counts: The total weight of each row, and of each column.
+        size: The number of observations.
+    """
+
+    weights: jax.Array
+
+    def __post_init__(self) -> None:
+        self.counts = self.sums(self.weights, 0), self.sums(self.weights, 1)
+        self.size = jnp.sign(self.weights).sum()
+
+    @abstractmethod
+    def entries(self, factors: Factors) -> jax.Array:
+        """Return the factors' value for each observation."""
+
+    @abstractmethod
+    def spread(self, vector: jax.Array, axis: int) -> jax.Array:
+        """Return, for each observation, the number that `vector` has for its row or column."""
+
+    @abstractmethod
+    def sums(self, values: jax.Array, axis: int, other: jax.Array | None = None) -> jax.Array:
+        """Sum the values of each row or column, each times its row of `other` on the other axis."""
+
+
+@dataclass
+class Scattered(Observed):
     """Entries in arrays of shape (blocks, BLOCK). A pass costs only the first `used` blocks."""
 
     rows: jax.Array
     cols: jax.Array
-    weights: jax.Array
     used: jax.Array
     shape: tuple[int, int]
 
     def entries(self, factors: Factors) -> jax.Array:
-        """Return the factors' value for each observation."""
+        places = self.rows, self.cols
 
         def read(factors: Factors) -> jax.Array:
-            return scan(lambda _, at: (None, products(factors, *at)), None, self[:2], self.used)[1]
+            return scan(lambda _, at: (None, products(factors, *at)), None, places, self.used)[1]
 
         return at_rank(read, factors, jnp.minimum(*map(rank_of, factors)))
 
@@ -75,20 +105,16 @@ class Scattered(NamedTuple):
         return scan(lambda _, at: (None, take(vector, at)), None, index, self.used)[1]
 
     def sums(self, values: jax.Array, axis: int, other: jax.Array | None = None) -> jax.Array:
-        """Sum the values of each row or column, each times its row of `other` on the other axis."""
         other = jnp.ones(self.shape[1 - axis], values.dtype) if other is None else other
         matrix = Entries(self.rows, self.cols, values, used=self.used)
         contract = partial(matrix.contract, axis=1 - axis, size=self.shape[axis])
         return contract(other) if other.ndim == 1 else at_rank(contract, other, rank_of(other))
 
 
-class Table(NamedTuple):
+class Table(Observed):
     """A weight for each cell. Where most cells are observed, matrix products are far quicker."""
 
-    weights: jax.Array
-
     def entries(self, factors: Factors) -> jax.Array:
-        """Return the factors' value for each cell."""
         if factors.left.shape[1] == 1:
             return factors.left * factors.right.T
         return matmul(factors.left, factors.right.T)
@@ -98,9 +124,5 @@ class Table(NamedTuple):
         return jnp.expand_dims(vector, 1 - axis)
 
     def sums(self, values: jax.Array, axis: int, other: jax.Array | None = None) -> jax.Array:
-        """Sum the values of each row or column, each times its row of `other` on the other axis."""
         other = jnp.ones(values.shape[1 - axis], values.dtype) if other is None else other
-        return matmul(other.T, values).T if axis else matmul(values, other)
-
-
-type Observed = Scattered | Table
+        return adjoint_times(values, other) if axis else matmul(values, other)

@@ -1,30 +1,26 @@
 """The rating model's round: predict a batch, then learn from it."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
-from ofwjax._scan import only_if, scan
 from ofwjax.completion.replay import (
-    BLOCK,
     RANK,
     Fit,
     Items,
     Latent,
-    Memory,
     Users,
     learn_latent,
     learn_offsets,
     learn_tastes,
-    replay,
 )
 from ofwjax.linalg.factors import add, take
 from ofwjax.linalg.products import matmul
 
 _MOOD_DECAYS = (0.9, 0.98)  # for each rating by the same user
-_REPLAY_GROWTH = 0.15  # a replay comes when the memory has grown by this share
 _BLEND_RIDGE = 20.0
 _BLEND_WINDOW = 200_000  # ratings
 # The blend starts as the plain model: offsets, tastes and the low-rank residual.
@@ -32,40 +28,32 @@ _BLEND_PRIOR = (1.0, 1.0, 1.0, 1.0, 0.5, 0.5) + (0.0,) * 10
 
 
 class State(NamedTuple):
-    """All that the model knows, with users and items as row numbers."""
+    """What the model has learned, with users and items as row numbers."""
 
     fit: Fit
-    memory: Memory
     moods: jax.Array  # (users, 2, decays): decayed sums of a user's residuals, and of ones
     blend: jax.Array  # the normal equations [F'F, F'y] of the blend of the features
     limits: jax.Array  # the lowest and highest rating so far
     mean: jax.Array
     seen: jax.Array
-    next_replay: jax.Array
 
 
-def blank_state(users: int, items: int, ratings: int, first_guess: float) -> State:
-    """A model that knows nothing, with room for so many users, items and ratings."""
+def blank_state(rows: int, first_guess: float) -> State:
+    """A model that knows nothing, in NumPy arrays, with room for so many users and items."""
 
-    def zeros(*shape: int) -> jax.Array:
-        return jnp.zeros(shape, jnp.float32)
+    def full(*shape: int, value: Any = 0) -> Any:
+        return np.full(shape, value, np.float32)
 
-    def latent(rows: int) -> Latent:
-        return Latent(zeros(rows, RANK), zeros(rows, RANK), zeros(rows, RANK))
-
-    mean, one = jnp.float32(first_guess), jnp.float32(1)
-    index = jnp.zeros((ratings // BLOCK, BLOCK), jnp.int32)
-    user_table = Users(zeros(users, 3, 3), zeros(users, 3), zeros(users), latent(users))
-    item_table = Items(zeros(items), zeros(items), zeros(items), latent(items))
+    latent, mean, one = Latent(*[full(rows, RANK)] * 3), full(value=first_guess), full(value=1)
+    users = Users(full(rows, 3, 3), full(rows, 3), full(rows), latent)
+    items = Items(full(rows), full(rows), full(rows), latent)
     return State(
-        Fit(user_table, item_table, mean, one, one, zeros(), zeros(), zeros(2) + 1, zeros()),
-        Memory(index, index, zeros(*index.shape)),
-        zeros(users, 2, len(_MOOD_DECAYS)),
-        zeros(len(_BLEND_PRIOR), len(_BLEND_PRIOR) + 1),
-        jnp.float32([jnp.inf, -jnp.inf]),
+        Fit(users, items, mean, one, one, full(), full(), full(2, value=1), full()),
+        full(rows, 2, len(_MOOD_DECAYS)),
+        full(len(_BLEND_PRIOR), len(_BLEND_PRIOR) + 1),
+        full(2, value=[np.inf, -np.inf]),
         mean,
-        jnp.int32(0),
-        jnp.int32(1),
+        full(),
     )
 
 
@@ -122,13 +110,13 @@ def _learn(
     used: jax.Array,
 ) -> State:
     fit, live = state.fit, used.astype(jnp.float32)
-    target, count = fit.standardised(ratings), used.sum(dtype=jnp.int32)
+    target, count = fit.standardised(ratings), live.sum()
     started = (state.seen > 0).astype(jnp.float32)
     # A newcomer's first batch says more about the newcomer than about the features.
     experience = take(fit.users.gram, users)[:, 0, 0]
     trust = live * fit.reliability(users) * (experience + 0.6) / (experience + 2) * started
     equations = matmul(features.T * trust[None], jnp.column_stack([features, target]))
-    blend = state.blend * jnp.exp(-live.sum() / _BLEND_WINDOW) + equations
+    blend = state.blend * jnp.exp(-count / _BLEND_WINDOW) + equations
 
     traits = fit.traits(items)
     fit = fit._replace(users=learn_tastes(fit.users, users, traits, target, live))
@@ -139,22 +127,14 @@ def _learn(
     table = learn_offsets(fit.items, items, own, live * fit.reliability(users))
     fit = fit._replace(items=table._replace(counts=add(table.counts, items, live)))
 
-    size = state.memory.users.size
-    slots = jnp.where(used, (state.seen + jnp.arange(len(users), dtype=jnp.int32)) % size, size)
-    written = (
-        ring.at[slots // BLOCK, slots % BLOCK].set(values, mode="drop")
-        for ring, values in zip(state.memory, (users, items, ratings), strict=True)
-    )
     seen, (low, high) = state.seen + count, state.limits
     return State(
         learn_latent(fit, users, items, residual, live),
-        Memory(*written),
         _updated_moods(state.moods, users, residual * started, used),
         blend,
         jnp.stack([ratings.min(where=used, initial=low), ratings.max(where=used, initial=high)]),
-        state.mean + (live * (ratings - state.mean)).sum() / seen.astype(jnp.float32),
+        state.mean + (live * (ratings - state.mean)).sum() / seen,
         seen,
-        state.next_replay,
     )
 
 
@@ -173,23 +153,7 @@ def _updated_moods(
     return add(moods.at[users].multiply(decays), users, terms)
 
 
-def _replayed(state: State) -> State:
-    stored = jnp.minimum(state.seen, state.memory.users.size)
-    wait = 1 + (_REPLAY_GROWTH * stored.astype(jnp.float32)).astype(jnp.int32)
-    return state._replace(
-        fit=replay(state.fit, state.memory, state.seen), next_replay=state.seen + wait
-    )
-
-
-def play_batches(
-    state: State, chunk: tuple[jax.Array, ...], stop: jax.Array
-) -> tuple[State, jax.Array]:
-    """Predict and then learn each batch of (users, items, ratings, used)."""
-
-    def play(state: State, batch: tuple[jax.Array, ...]) -> tuple[State, jax.Array]:
-        features = _features(state, *batch[:2])
-        predictions = _predictions(state, features)
-        state = _learn(state, features, *batch)
-        return only_if(state.seen >= state.next_replay, _replayed, state), predictions
-
-    return scan(play, state, chunk, stop)
+def play(state: State, batch: tuple[jax.Array, ...]) -> tuple[State, jax.Array]:
+    """Predict and then learn a batch of (users, items, ratings, used)."""
+    features = _features(state, *batch[:2])
+    return _learn(state, features, *batch), _predictions(state, features)

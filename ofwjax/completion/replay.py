@@ -5,21 +5,21 @@ Ratings are standardised. A rating is modelled as
     item offset + <the user's taste, (1, item offset, item popularity)> + low-rank residual
 
 The first two are ridge estimates, kept as sums so that a batch can add to them at once. The
-residual is learned by Frank-Wolfe steps on the nuclear ball.
+residual is the low-rank learner's.
 """
 
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
-from ofwjax import lmo
 from ofwjax._scan import scan
-from ofwjax.linalg.factors import Entries, Factors, add, take
+from ofwjax.completion import learner
+from ofwjax.completion.observed import BLOCK, Scattered
+from ofwjax.linalg.factors import Factors, add, take
 
 RANK = 16
-BLOCK = 2048
 
 # Ridges, each in ratings' worth of evidence for zero.
 _ITEM_RIDGE = 4.0
@@ -27,13 +27,11 @@ _TASTE_RIDGE = (4.0, 40.0, 60.0)
 _NOISE_RIDGE = 10.0
 _FACTOR_RIDGE = 20.0
 
-_STEPS = 5  # Frank-Wolfe steps in one replay
-_SMOOTHING = 50.0  # added to the counts that weigh the nuclear norm
-_PENALTY = 0.5  # on the nuclear norm, as a share of the top singular value that noise would have
+_SWEEPS = 2
 
 
 class Memory(NamedTuple):
-    """The latest ratings, in a ring of shape (blocks, BLOCK)."""
+    """The latest ratings, in arrays of shape (blocks, BLOCK)."""
 
     users: jax.Array
     items: jax.Array
@@ -141,102 +139,48 @@ def learn_latent(
     )
 
 
-class _Replay(NamedTuple):
-    """Passes over the part of the memory that is in use."""
-
-    users: jax.Array
-    items: jax.Array
-    live: jax.Array
-    blocks: jax.Array
-
-    def fold(self, body: Any, init: Any, *arrays: jax.Array) -> tuple[Any, Any]:
-        """Scan `body(carry, users, items, live, *arrays)` over the blocks."""
-        return scan(
-            lambda carry, block: body(carry, *block), init, (*self[:3], *arrays), self.blocks
-        )
-
-    def map(self, function: Any) -> Any:
-        """`function(users, items)` for every rating."""
-        return self.fold(lambda _, users, items, live: (None, function(users, items)), None)[1]
-
-    def totals(self, values: jax.Array, shape: tuple[int, int]) -> tuple[jax.Array, jax.Array]:
-        """The sums of `values` for each user and for each item."""
-
-        def body(sums: Any, users: Any, items: Any, live: Any, values: Any) -> Any:
-            return (add(sums[0], users, values), add(sums[1], items, values)), None
-
-        return self.fold(body, tuple(jnp.zeros(size, values.dtype) for size in shape), values)[0]
-
-
-def replay(fit: Fit, memory: Memory, seen: jax.Array) -> Fit:
-    """One pass of alternating least squares on the offsets, then Frank-Wolfe on the residual."""
-    stored = jnp.minimum(seen, memory.users.size)
+def replay(fit: Fit, memory: Memory, stored: jax.Array, low_rank: bool) -> Fit:
+    """Make one pass of alternating least squares on the offsets, then fit the residual."""
     slots = jnp.arange(memory.users.size, dtype=jnp.int32).reshape(-1, BLOCK)
-    live = (slots < stored).astype(jnp.float32)
-    passes = _Replay(memory.users, memory.items, live, -(-stored // BLOCK))
-    total = stored.astype(jnp.float32)
+    live, shape = (
+        (slots < stored).astype(jnp.float32),
+        (len(fit.users.errors), len(fit.items.counts)),
+    )
+    data = Scattered(live, memory.users, memory.items, -(-stored // BLOCK), shape)
+    counts, total = data.counts[1], data.size
     mean = (live * memory.ratings).sum() / total
     spread = jnp.sqrt(((live * (memory.ratings - mean)) ** 2).sum() / total)
-    counts = passes.totals(live, (len(fit.users.errors), len(fit.items.counts)))
     fit = fit._replace(
-        items=fit.items._replace(counts=counts[1]),
+        items=fit.items._replace(counts=counts),
         mean=mean,
         scale=jnp.where(spread > 1e-5 * jnp.abs(mean), spread, jnp.maximum(jnp.abs(mean), 1)),
-        usual_popularity=(counts[1] * jnp.log1p(counts[1])).sum() / total,
+        usual_popularity=(counts * jnp.log1p(counts)).sum() / total,
     )
-    fit, residual, weight = _refit_offsets(fit, passes, fit.standardised(memory.ratings), counts[0])
-    matrix, radius = _frank_wolfe(fit, passes, residual, weight, counts, seen)
-
-    def blank(factors: jax.Array) -> Latent:
-        return Latent(factors, jnp.zeros_like(factors), jnp.zeros_like(factors))
-
-    fit = fit._replace(
-        users=fit.users._replace(latent=blank(matrix.left)),
-        items=fit.items._replace(latent=blank(matrix.right)),
-    )
-    fit, _ = passes.fold(
-        lambda fit, users, items, live, residual: (
-            learn_latent(fit, users, items, residual, live),
-            None,
-        ),
-        fit,
-        residual,
-    )
-    energies = jnp.stack([side.latent.squares.sum() for side in (fit.users, fit.items)]) / total
-    return fit._replace(ridges=_FACTOR_RIDGE * fit.noise * energies + 1e-20, radius=radius)
+    fit, residual, weights = _refit_offsets(fit, data, fit.standardised(memory.ratings))
+    return _refit_latent(fit, replace(data, weights=weights), live, residual) if low_rank else fit
 
 
 def _refit_offsets(
-    fit: Fit, passes: _Replay, target: jax.Array, counts: jax.Array
+    fit: Fit, data: Scattered, target: jax.Array
 ) -> tuple[Fit, jax.Array, jax.Array]:
-    """The fit with new tastes and offsets, and each rating's residual and weight."""
-    everyone, shape = jnp.arange(len(counts)), (len(counts), len(fit.items.counts))
-    traits = fit.traits(jnp.arange(shape[1]))
-    users, _ = passes.fold(
-        lambda table, users, items, live, target: (
-            learn_tastes(table, users, take(traits, items), target, live),
-            None,
-        ),
-        fit.users._replace(
-            gram=jnp.zeros_like(fit.users.gram), moments=jnp.zeros_like(fit.users.moments)
-        ),
-        target,
-    )
-    tastes = fit._replace(users=users).tastes(everyone)
-    personal, offset = passes.map(
-        lambda u, i: ((take(tastes, u) * take(traits, i)).sum(-1), take(traits[:, 1], i))
-    )
-    residual = passes.live * (target - personal - offset)
-    errors, _ = passes.totals(residual**2, shape)
+    """Return the fit with new tastes and offsets, and each rating's residual and weight."""
+    everyone, traits = jnp.arange(data.shape[0]), fit.traits(jnp.arange(data.shape[1]))
+
+    def add_block(table: Users, block: tuple[jax.Array, ...]) -> tuple[Users, None]:
+        users, items, live, target = block
+        return learn_tastes(table, users, take(traits, items), target, live), None
+
+    blank = fit.users._replace(gram=0 * fit.users.gram, moments=0 * fit.users.moments)
+    users, _ = scan(add_block, blank, (data.rows, data.cols, data.weights, target), data.used)
+    personal = data.entries(Factors(fit._replace(users=users).tastes(everyone), traits))
+    residual = data.weights * (target - personal - data.spread(traits[:, 1], 1))
+    errors = data.sums(residual**2, 0)
     fit = fit._replace(
-        users=users._replace(errors=errors), noise=jnp.maximum(errors.sum() / counts.sum(), 1e-3)
+        users=users._replace(errors=errors), noise=jnp.maximum(errors.sum() / data.size, 1e-3)
     )
 
-    reliability = fit.reliability(everyone)
-    weight = passes.live * passes.map(lambda users, _: take(reliability, users))
-    weights, sums = (
-        passes.totals(values, shape)[1] for values in (weight, weight * (target - personal))
-    )
+    weight = data.weights * data.spread(fit.reliability(everyone), 0)
+    weights, sums = data.sums(weight, 1), data.sums(weight * (target - personal), 1)
     # Regress the items' mean ratings on their popularity, trusting each as its offset is trusted.
     popularity, trust = traits[:, 2], 1 / (weights + _ITEM_RIDGE)
     centred = popularity - (trust * weights * popularity).sum() / (trust * weights).sum()
@@ -245,54 +189,23 @@ def _refit_offsets(
     return fit._replace(items=items, popularity_effect=effect), residual, weight
 
 
-def _frank_wolfe(
-    fit: Fit,
-    passes: _Replay,
-    residual: jax.Array,
-    weight: jax.Array,
-    counts: tuple[jax.Array, jax.Array],
-    seed: jax.Array,
-) -> tuple[Factors, jax.Array]:
-    """Lower `sum weight (x - residual)^2 / 2 + penalty * radius`, and return x and its radius.
-
-    The nuclear norm is of x with rows and columns scaled by the roots of their counts, so that
-    the busiest users and items do not take all of it. Each line search sets the step and the
-    radius together.
-    """
-    heights, widths = (jnp.sqrt(count + _SMOOTHING)[:, None] for count in counts)
-    shape = len(heights), len(widths)
-    matrix = Factors(fit.users.latent.factors, fit.items.latent.factors)
-    scaling = passes.map(lambda u, i: 1 / (take(heights[:, 0], u) * take(widths[:, 0], i)))
-    # The norm of a matrix of independent noise is near its largest row norm plus column norm.
-    penalty = _PENALTY * sum(
-        jnp.sqrt(s.max()) for s in passes.totals((scaling * weight * residual) ** 2, shape)
+def _refit_latent(fit: Fit, data: Scattered, live: jax.Array, residual: jax.Array) -> Fit:
+    """Fit the factors to the residuals, and regress each side on the other's."""
+    start = Factors(fit.users.latent.factors, fit.items.latent.factors)
+    factors, _ = learner.refit(start, data, residual, data.size.astype(jnp.int32), _SWEEPS)
+    # A row that has no rating yet waits for a newcomer, who must start from zero.
+    factors = Factors(
+        *(jnp.where(c[:, None] > 0, f, 0) for f, c in zip(factors, data.counts, strict=True))
     )
-
-    def step(carry: Any, seed: jax.Array) -> tuple[Any, Any]:
-        x, radius, shares = carry
-        entries = Entries(*passes[:2], scaling * weight * (x - residual), used=passes.blocks)
-        gradient = entries.operator(shape)
-        vertex, _, _ = lmo.nuclear_factors(gradient, tolerance=0.1, seed=seed)
-        v = scaling * passes.map(lambda u, i: take(vertex.left, u) * take(vertex.right, i))
-        xx, xv, vv, xr, vr = (
-            (weight * a * b).sum()
-            for a, b in ((x, x), (x, v), (v, v), (x, residual), (v, residual))
-        )
-        xr, vr, xx, vv = xr - penalty * radius, vr - penalty, xx * 1.001 + 1e-12, vv * 1.001 + 1e-12
-        gain = jnp.maximum((xx * vr - xv * xr) / (xx * vv - xv**2), 0)
-        keep = jnp.maximum((xr - gain * xv) / xx, 0)
-        gain = jnp.maximum((vr - keep * xv) / vv, 0)
-        shares = jnp.roll(keep * shares, -1).at[-1].set(gain)
-        return (keep * x + gain * v, keep * radius + gain, shares), vertex
-
-    scaled = Factors(matrix.left * heights, matrix.right * widths)
-    radius = ((scaled.left**2).sum() + (scaled.right**2).sum()) / 2  # bounds the nuclear norm
-    start = passes.map(matrix.entries), radius, jnp.zeros(_STEPS + 1, jnp.float32).at[-1].set(1)
-    (_, radius, shares), vertices = lax.scan(
-        step, start, seed + jnp.arange(_STEPS, dtype=seed.dtype)
+    users, items = (
+        Latent(own, data.sums(residual, axis, other), data.sums(live, axis, other**2))
+        for axis, (own, other) in enumerate([factors, factors[::-1]])
     )
-    left = jnp.hstack([shares[0] * scaled.left, vertices.left.T * shares[None, 1:]])
-    svd = Factors(left, jnp.hstack([scaled.right, vertices.right.T])).svd()
-    u, values, v = (part[..., : matrix.left.shape[1]] for part in svd)
-    root = jnp.sqrt(values)[None]
-    return Factors(u * root / heights, v * root / widths), radius
+    energies = jnp.stack([users.squares.sum(), items.squares.sum()]) / data.size
+    sizes = [jnp.sqrt(side.squares.sum(0) / data.size) for side in (users, items)]
+    return fit._replace(
+        users=fit.users._replace(latent=users),
+        items=fit.items._replace(latent=items),
+        ridges=_FACTOR_RIDGE * fit.noise * energies + 1e-20,
+        radius=(sizes[0] * sizes[1]).sum(),
+    )

@@ -15,17 +15,18 @@ def read_ratings(
     columns: Sequence[str] | None = None,
     day_first: bool | None = None,
 ) -> pd.DataFrame:
-    """Columns user, item, rating and perhaps time: in time order if there is one, else as given.
+    """Columns user and item, and any rating and time: in time order if there is one, else as given.
 
     Args:
         source: A data frame, or a delimited text, .xlsx or Parquet file, perhaps compressed, of at
             most 1 GiB uncompressed. Without a header, the columns are user, item, rating and
             perhaps time.
         columns: The names of the user, item, rating and perhaps time columns, if they are unusual.
+            The rating's is empty or left out if there is none.
         day_first: How to read a date such as 01/02/2024, where the file leaves that open.
     """
-    if columns is not None and len(columns) not in (3, 4):
-        raise ValueError(f"columns must name user, item, rating and perhaps time; got {columns}.")
+    if columns is not None and not (2 <= len(columns) <= 4 and "" not in columns[:2]):
+        raise ValueError(f"columns must name user, item and any rating and time; got {columns}.")
     name = "The table" if isinstance(source, pd.DataFrame) else str(source)
     data = source if isinstance(source, pd.DataFrame) else files.load(Path(source))
     table, header = (delimited.read if isinstance(data, bytes) else _select)(name, data, columns)
@@ -42,7 +43,8 @@ def read_ratings(
         cells.refuse(table[role], table[role].isna(), cause)
     if "time" in table and header in headers.UNNAMED:
         _refuse_row_numbers(table[:1000])
-    table["rating"] = cells.as_numbers(table["rating"]).astype(float)
+    if "rating" in table:
+        table["rating"] = cells.as_numbers(table["rating"]).astype(float)
     if "time" in table:
         table["time"] = cells.as_times(table["time"], day_first)
     for role in "user", "item":

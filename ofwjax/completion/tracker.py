@@ -24,7 +24,7 @@ _KEPT_PER_LINE = 64  # entries in memory, for each row and each column
 _KEPT_RANGE = (2**14, 2**23)
 _SWEEPS = 3
 
-type Batch = tuple[jax.Array, jax.Array, jax.Array, jax.Array]  # rows, cols, values and weights
+type Batch = tuple[jax.Array, ...]  # rows, cols, values and weights
 type Stream = tuple[jax.Array, jax.Array, jax.Array, jax.Array | None]
 
 
@@ -36,7 +36,7 @@ class Learned(NamedTuple):
         counts: The weight that each row and each column has had so far.
     """
 
-    filters: tuple[Filter, Filter]
+    filters: tuple[Filter, ...]
     counts: tuple[jax.Array, jax.Array]
     clock: Clock
 
@@ -82,7 +82,7 @@ def play(state: Tracker, stream: Stream) -> tuple[Tracker, jax.Array]:
         return learned, t + 1, losses.at[t].set(loss)
 
     def play_and_refit(loop: tuple[Learned, jax.Array, jax.Array]) -> tuple:
-        def until_due(filters: tuple[Filter, Filter]) -> tuple:
+        def until_due(filters: tuple[Filter, ...]) -> tuple:
             return lax.while_loop(
                 lambda loop: (loop[1] < rounds) & ~loop[0].clock.is_due,
                 play_round,
@@ -142,7 +142,7 @@ def _play_round(state: Learned, batch: Batch) -> tuple[Learned, jax.Array]:
         filters.append(new)
         gains.append(gain)
 
-    gain = ratio(sum(gains).sum(), 2 * jnp.sign(squares[0]).sum())
+    gain = ratio((gains[0] + gains[1]).sum(), 2 * jnp.sign(squares[0]).sum())
     clock = clock._replace(horizon=jnp.where(gain > 0, ratio(len(values), gain), clock.horizon))
     return Learned(tuple(filters), counts, clock), errors.sum()
 
@@ -153,7 +153,7 @@ def _refit(state: Learned, memory: Batch) -> Learned:
     ages = jnp.arange(kept, dtype=jnp.int32).reshape(-1, BLOCK)
     rows, cols, values, weights = (x.reshape(ages.shape) for x in memory)
     shape = len(state.counts[0]), len(state.counts[1])
-    data = Scattered(rows, cols, jnp.where(ages < size, weights, 0), -(-size // BLOCK), shape)
+    data = Scattered(jnp.where(ages < size, weights, 0), rows, cols, -(-size // BLOCK), shape)
 
     old_rank = rank_of(state.factors.right)
     fit = learner.grow(Fit(state.factors, values - data.entries(state.factors)), data, clock.refits)
@@ -167,16 +167,17 @@ def _refit(state: Learned, memory: Batch) -> Learned:
     filters = _restarted(state, fit.factors, data, noise, jnp.where(afresh, 0, old_rank))
     maps, _ = learner.balance(fit.factors, state.counts, noise)
     clock = clock.after_refit(rank > old_rank, rank == 0, kept)
-    return state._replace(filters=tuple(map(Filter.mapped, filters, maps)), clock=clock)
+    return state._replace(
+        filters=tuple(map(Filter.mapped, filters, maps, strict=True)), clock=clock
+    )
 
 
 def _restarted(
     state: Learned, factors: Factors, data: Scattered, noise: jax.Array, first: jax.Array
 ) -> list[Filter]:
     """Return the filters, with the components from `first` on known from `data` alone."""
-    counts = learner.counts_of(data)
+    counts, size = data.counts, data.size
     squares = [column_means(f**2, count) for f, count in zip(factors, counts, strict=True)]
-    size = (data.weights > 0).sum(dtype=noise.dtype)
     # A fit hides some of the noise, by the share of the entries that its parameters could match.
     rank = rank_of(factors.right).astype(noise.dtype)
     fitted = sum(jnp.minimum(count * ratio(size, count.sum()), rank).sum() for count in counts)
@@ -189,7 +190,9 @@ def _restarted(
     for axis, old in enumerate(state.filters):
         precision = counts[axis][:, None] * squares[1 - axis][None] + noise * prior[None]
         variance = jnp.where(strengths[None] > 0, ratio(noise, precision), 0)
-        new = Filter.start(factors[axis], variance, counts[axis], jnp.maximum(size / state.clock.batch, 1))
+        new = Filter.start(
+            factors[axis], variance, counts[axis], jnp.maximum(size / state.clock.batch, 1)
+        )
         new = new._replace(drift=jnp.maximum(new.drift, column_means(old.drift, strengths)))
         choose = lambda a, b: jnp.where(jnp.broadcast_to(restart, a.shape), a, b)  # noqa: E731
         filters.append(jax.tree.map(choose, new, old))

@@ -24,7 +24,8 @@ def _times(matrix: Any, block: jax.Array) -> jax.Array:
     return matmul(matrix, block) if isinstance(matrix, jax.Array) else matrix @ block
 
 
-def _adjoint_times(matrix: Any, block: jax.Array) -> jax.Array:
+def adjoint_times(matrix: Any, block: jax.Array) -> jax.Array:
+    """Return `matrix* @ block`."""
     if isinstance(matrix, jax.Array):
         # XLA would move the transposes onto the large matrix, which is four times slower on a CPU.
         rows = lax.optimization_barrier(block.conj().T)
@@ -33,7 +34,7 @@ def _adjoint_times(matrix: Any, block: jax.Array) -> jax.Array:
 
 
 def _hermitian_times(matrix: Any, block: jax.Array) -> jax.Array:
-    return _times(matrix, block) / 2 + _adjoint_times(matrix, block) / 2
+    return _times(matrix, block) / 2 + adjoint_times(matrix, block) / 2
 
 
 def _orthonormal(block: jax.Array) -> jax.Array:
@@ -47,7 +48,7 @@ def singular_step(matrix: Any, basis: jax.Array) -> tuple[jax.Array, jax.Array, 
     even where rounding has spoilt the smaller ones.
     """
     left = _orthonormal(_times(matrix, basis))
-    image, largest = rescale(_adjoint_times(matrix, left))
+    image, largest = rescale(adjoint_times(matrix, left))
     rotation = jnp.linalg.eigh(matmul(image.conj().T, image), symmetrize_input=False)[1][:, ::-1]
     right = matmul(image, rotation)
     squares = (right * right.conj()).real.sum(0)
@@ -131,7 +132,7 @@ class Split:
         return (_hermitian_times if self._symmetric else _times)(self._matrix, block)
 
     def _backward(self, block: jax.Array) -> jax.Array:
-        return (_hermitian_times if self._symmetric else _adjoint_times)(self._matrix, block)
+        return (_hermitian_times if self._symmetric else adjoint_times)(self._matrix, block)
 
 
 def _outside(basis: jax.Array, block: jax.Array) -> jax.Array:

@@ -1,13 +1,8 @@
-"""`completion.track` beside a tuned SciPy loop, and the rating model beside river."""
+"""`completion.track` with a radius and rates, beside the same algorithm in SciPy."""
 
-import subprocess
-import sys
-import tempfile
 from functools import partial
 
 import numpy as np
-import pandas as pd
-from river import optim, reco
 from scipy import sparse
 from scipy.linalg import get_blas_funcs
 from scipy.sparse.linalg import svds
@@ -71,35 +66,6 @@ def tracking(shape, rounds, batch, rho, target=None):
     return Case(name, rounds, ours, rivals, target or 2, repeats=2 if target else 1)
 
 
-def river_rmse(users, items, ratings, batch=100):
-    model = reco.BiasedMF(10, optim.SGD(0.025), optim.SGD(0.05), seed=0)
-    rows, total = list(zip(users.tolist(), items.tolist(), ratings.tolist(), strict=True)), 0.0
-    for start in range(0, len(rows), batch):
-        total += sum((model.predict_one(u, i) - r) ** 2 for u, i, r in rows[start : start + batch])
-        for row in rows[start : start + batch]:
-            model.learn_one(*row)
-    return (total / len(rows)) ** 0.5
-
-
-def ratings(name, table):
-    columns = [table[column].to_numpy() for column in ("userId", "movieId", "rating")]
-
-    def ours():
-        return np.mean((completion.RatingModel().learn(*columns).model - columns[2]) ** 2) ** 0.5
-
-    rivals = {"river": partial(river_rmse, *columns)}
-    return Case(f"RatingModel, MovieLens {name}", len(table), ours, rivals, 1, repeats=2)
-
-
-def command(*arguments):
-    """Run `ofwjax` in a new process, so that imports and compilation count."""
-    with tempfile.TemporaryDirectory() as out:
-        script = "from ofwjax.commands import main; main()"
-        line = [sys.executable, "-c", script, *map(str, arguments), "--out", out]
-        subprocess.run(line, check=True, capture_output=True)
-    return np.nan
-
-
 def cases(options):
     yield tracking((50, 50), 500, 100, 0.2, 20)
     if options.quick:
@@ -109,11 +75,3 @@ def cases(options):
         yield tracking((6040, 3706), 128, 10_000, rho, 5)
     yield tracking((200_000, 100_000), 64, 20_000, 0.2)
     yield tracking((2_000_000, 1_000_000), 32, 200_000, 0.2)
-    if options.data:
-        path = options.data / "movielens" / "ratings.csv"
-        table = pd.read_csv(path)
-        yield ratings("in time order", table.sort_values("timestamp", kind="stable"))
-        yield ratings("shuffled", table.sample(frac=1, random_state=0))
-        yield Case(
-            "ofwjax complete, MovieLens", len(table), partial(command, "complete", path), repeats=1
-        )

@@ -1,0 +1,1 @@
+"""Fill the gaps in a live table of series, from the other series and from each one's own past."""

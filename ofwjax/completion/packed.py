@@ -1,0 +1,153 @@
+"""The rating model's state as three NumPy tables, and the compiled calls that change them.
+
+A call is given only the rows of the users and items that it concerns. So its cost and its compiled
+code are the same for a model of any size, and a single rating travels as one short vector.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ofwjax._compile import compiled
+from ofwjax._scan import scan
+from ofwjax.completion import archive, predictor, replay
+from ofwjax.completion.observed import BLOCK
+from ofwjax.completion.predictor import State
+
+CHUNK = 4096  # ratings in one call
+
+_LIKE = predictor.blank_state(1, 0.0)
+_OWNERS = {"fit.users": 0, "moods": 0, "fit.items": 1}  # All else is shared.
+_LAYOUT = [
+    (next((k for start, k in _OWNERS.items() if name.startswith(start)), 2), leaf)
+    for name, leaf in archive.named(_LIKE).items()
+]
+
+
+class Tables(NamedTuple):
+    """A row of numbers for each user and for each item, and one row of those that all share."""
+
+    users: Any
+    items: Any
+    shared: Any
+
+
+def pack(state: State, xp: Any = np) -> Tables:
+    """Return the state as tables, in the array library `xp`."""
+    columns: tuple[list[Any], ...] = [], [], []
+    for leaf, (owner, like) in zip(jax.tree.leaves(state), _LAYOUT, strict=True):
+        columns[owner].append(xp.asarray(leaf, np.float32).reshape(-1, like.size))
+    return Tables(*map(xp.hstack, columns))
+
+
+def unpack(tables: Tables) -> State:
+    """Undo `pack`."""
+    leaves, ends = [], [0, 0, 0]
+    for owner, like in _LAYOUT:
+        ends[owner] += like.size
+        columns = tables[owner][:, ends[owner] - like.size : ends[owner]]
+        leaves.append(columns.reshape(like.shape if owner == 2 else (-1, *like.shape[1:])))
+    return jax.tree.unflatten(jax.tree.structure(_LIKE), leaves)
+
+
+def resized(array: np.ndarray, size: int) -> np.ndarray:
+    """Return a copy that is cut to so many rows, or that has rows of zeros added."""
+    result = np.zeros((size, *array.shape[1:]), array.dtype)
+    result[: len(array)] = array[:size]
+    return result
+
+
+_USERS_END, _ITEMS_END, _SHARED_END = np.cumsum([t.size for t in pack(_LIKE)]).tolist()
+
+
+def play_one(tables: Tables, user: int, item: int, rating: float | None) -> np.ndarray:
+    """Return the three predictions of one rating and, if it is given, learn it in place."""
+    parts = tables.users[user], tables.items[item], tables.shared[0], [rating or 0]
+    result = np.asarray(_play_one(np.concatenate(parts, dtype=np.float32)))
+    if rating is not None:
+        tables.users[user], tables.items[item] = result[:_USERS_END], result[_USERS_END:_ITEMS_END]
+        tables.shared[0] = result[_ITEMS_END:_SHARED_END]
+    return result[_SHARED_END:]
+
+
+@jax.jit
+def _play_one(numbers: jax.Array) -> jax.Array:
+    *rows, rating = jnp.split(numbers[None], [_USERS_END, _ITEMS_END, _SHARED_END], 1)
+    first = jnp.zeros(1, jnp.int32)
+    state, predictions = predictor.play(
+        unpack(Tables(*rows)), (first, first, rating[0], first == 0)
+    )
+    return jnp.hstack([*pack(state, jnp), predictions.T])[0]
+
+
+def play_chunk(
+    tables: Tables, users: np.ndarray, items: np.ndarray, ratings: np.ndarray, batch_size: int
+) -> np.ndarray:
+    """Predict and learn, in place, at most a `CHUNK` of ratings or else one batch."""
+    count, size = len(ratings), max(CHUNK // batch_size, 1) * batch_size
+    (users, user_places), (items, item_places) = np.unique_inverse(users), np.unique_inverse(items)
+    own = resized(tables.users[users], size), resized(tables.items[items], size), tables.shared
+    columns = (
+        user_places.astype(np.int32),
+        item_places.astype(np.int32),
+        ratings,
+        ratings == ratings,
+    )
+    batches = tuple(resized(column, size).reshape(-1, batch_size) for column in columns)
+    new, predictions = jax.device_get(
+        _play_batches(Tables(*own), batches, np.int32(-(-count // batch_size)))
+    )
+    tables.users[users], tables.items[items] = new.users[: len(users)], new.items[: len(items)]
+    tables.shared[:] = new.shared
+    return predictions.swapaxes(0, 1).reshape(3, -1)[:, :count]
+
+
+@compiled
+def _play_batches(tables: Tables, batches: tuple, stop: Any) -> tuple[Tables, jax.Array]:
+    state, predictions = scan(predictor.play, unpack(tables), batches, stop)
+    return pack(state, jnp), predictions
+
+
+def predict(tables: Tables, users: np.ndarray, items: np.ndarray) -> np.ndarray:
+    """Return the predicted rating of each pair."""
+    parts, size = [np.zeros(0, np.float32)], CHUNK // 4
+    for start in range(0, len(users), size):
+        rows, cols = (resized(index[start : start + size], size) for index in (users, items))
+        own = Tables(tables.users[rows], tables.items[cols], tables.shared)
+        parts.append(np.asarray(_predict(own)))
+    return np.concatenate(parts)[: len(users)]
+
+
+@jax.jit
+def _predict(tables: Tables) -> jax.Array:
+    places = jnp.arange(len(tables.users), dtype=jnp.int32)
+    return predictor.predict(unpack(tables), places, places)
+
+
+def replayed(tables: Tables, memory: tuple[np.ndarray, ...], low_rank: bool) -> Tables:
+    """Return new tables, fitted afresh to these users, items and ratings.
+
+    The arrays are padded to sizes that start large and grow fourfold, so it seldom compiles.
+    """
+    height, width, stored = int(memory[0].max()) + 1, int(memory[1].max()) + 1, len(memory[0])
+    rows = _room(max(height, width), 2**14)
+    own = resized(tables.users[:height], rows), resized(tables.items[:width], rows), tables.shared
+    blocks: Any = (resized(column, _room(stored, 2**17)).reshape(-1, BLOCK) for column in memory)
+    new = jax.device_get(_replay(Tables(*own), replay.Memory(*blocks), np.int32(stored), low_rank))
+    return Tables(
+        np.vstack([new.users[:height], tables.users[height:]]),
+        np.vstack([new.items[:width], tables.items[width:]]),
+        new.shared.copy(),
+    )
+
+
+def _room(count: int, least: int) -> int:
+    return least if count <= least else _room(count, 4 * least)
+
+
+@compiled
+def _replay(tables: Tables, memory: replay.Memory, stored: Any, low_rank: bool) -> Tables:
+    state = unpack(tables)
+    return pack(state._replace(fit=replay.replay(state.fit, memory, stored, low_rank)), jnp)
