@@ -72,6 +72,8 @@ class Ids:
 
     def row(self, name: str, id_: Any, *, admit: bool) -> int:
         """One id's row."""
+        if type(id_) in (int, str) and (row := self._rows.get(str(id_))) is not None:
+            return row
         if str(id_) in ("None", "nan", "<NA>", "NaT") and not isinstance(id_, str):
             raise ValueError(f"{name} holds a missing id, {id_}. Drop or fill those rows.")
         if admit:

@@ -21,8 +21,8 @@ from ofwjax.linalg.operators import Matvec, Operator
 from ofwjax.linalg.products import dot, matmul
 from ofwjax.linalg.subspaces import adjoint_times
 
-_TOLERANCE = 0.06  # the oracle's; the corrective steps finish what it leaves
-_SMOOTHING = 3.0  # entries of average size, added to each row's and column's own
+_TOLERANCE = 0.1  # the oracle's; the corrective steps finish what it leaves
+_SMOOTHING = 16.0  # entries of average size, added to each row's and column's own
 _NEGLIGIBLE = 0.05  # a component leaves below this share of the least that can be detected
 _JITTER = 1e-4  # keeps a matrix of cosines invertible
 

@@ -60,6 +60,9 @@ class RatingModel:
         self._tables = packed.pack(predictor.blank_state(1, first_guess))
         self._seen, self._next_replay, self._low_rank = 0, 1, bool(low_rank)
         self._ranked: tuple[int, ranking.Affinities] | None = None
+        # A single rating waits, to be learned in the same call as the next prediction is made.
+        self._waiting: tuple[int, int, float] | None = None
+        self._predicted: tuple[tuple[int, int], np.ndarray] | None = None
         if river := sys.modules.get("river.base"):  # Its metrics take only its own regressors.
             river.Regressor.register(RatingModel)
 
@@ -71,7 +74,7 @@ class RatingModel:
     @property
     def radius(self) -> float:
         """The radius that the data chose for the residual, in its weighted nuclear norm."""
-        return float(packed.unpack(self._tables).fit.radius)
+        return float(packed.unpack(self._settle()).fit.radius)
 
     def learn(
         self,
@@ -97,7 +100,9 @@ class RatingModel:
         count = len(values)
         batch_size = min(check_count("batch_size", batch_size), max(2 ** count.bit_length(), 128))
         if count == 1 and ratings is not None and not on_progress:
-            return Predictions(*self._learn_one(users[0], items[0], values[0])[:, None].copy())
+            made = self._predictions(self._rows(users[0], items[0]))[:, None].copy()
+            self.learn_one({"user": users[0], "item": items[0]}, values[0])
+            return Predictions(*made)
         if ratings is not None:
             _check_ratings(values)
         check_range("batch_size", batch_size, 1, MEMORY)
@@ -122,6 +127,8 @@ class RatingModel:
     @contextmanager
     def _admitting(self, users: np.ndarray, items: np.ndarray) -> Iterator[list[np.ndarray]]:
         """Give the ids rows. If the block raises, undo that and all that it did to those rows."""
+        self._settle()
+        self._predicted = None
         before, sizes = dict(vars(self)), (len(self._users.ids), len(self._items.ids))
         count, kept = self._choices.count, []
         try:
@@ -157,27 +164,38 @@ class RatingModel:
         self._seen += ratings
         if self._seen >= self._next_replay:
             memory = self._choices.latest_rated(MEMORY)
-            self._tables = packed.replayed(self._tables, memory, self._low_rank)
+            self._tables = packed.replayed(self._settle(), memory, self._low_rank)
+            self._predicted = None
             stored = len(memory[0])
             self._next_replay = self._seen + max(int(_GROWTH * stored), min(stored, _LEAST_WAIT))
 
     def learn_one(self, x: Mapping[str, Any], y: float, **ids: Any) -> None:
         """Learn that `x["user"]` gave `x["item"]` the rating `y`. It is called as in river."""
-        self._learn_one(*_pair(x, ids), y)
-
-    def _learn_one(self, user: Any, item: Any, rating: float) -> np.ndarray:
-        if not abs(rating := float(rating)) <= _LARGEST:
+        (user, item), rating = _pair(x, ids), float(y)
+        if not abs(rating) <= _LARGEST:
             _check_ratings(rating)
         rows = self._rows(user, item)
+        self._settle()
         if rows[0] == len(self._users.ids) or rows[1] == len(self._items.ids):
             check_exact("items", item)  # before the user is admitted
             self._users.row("users", user, admit=True)
             self._items.row("items", item, admit=True)
             self._make_room()
-        predictions = packed.play_one(self._tables, *rows, rating)
+        self._waiting, self._predicted = (*rows, rating), None
         self._choices.append(*rows, rating)
         self._count(1)
-        return predictions
+
+    def _settle(self) -> packed.Tables:
+        """Return the tables, once they have learned any rating that was left waiting."""
+        if self._waiting:
+            self._predictions(self._waiting[:2])
+        return self._tables
+
+    def _predictions(self, rows: tuple[int, int]) -> np.ndarray:
+        if not self._predicted or self._predicted[0] != rows:
+            self._predicted = rows, packed.learn_and_predict(self._tables, self._waiting, *rows)
+            self._waiting = None
+        return self._predicted[1]
 
     def _rows(self, user: Any, item: Any) -> tuple[int, int]:
         return self._users.row("users", user, admit=False), self._items.row(
@@ -186,20 +204,20 @@ class RatingModel:
 
     def predict_one(self, x: Mapping[str, Any] | None = None, **ids: Any) -> float:
         """The rating that `x["user"]` would give `x["item"]`. The ids may also be keywords."""
-        return float(packed.play_one(self._tables, *self._rows(*_pair(x, ids)), None)[0])
+        return float(self._predictions(self._rows(*_pair(x, ids)))[0])
 
     def predict(self, users: Any, items: Any) -> np.ndarray:
         """The ratings that these users would give these items. Either may be new."""
         users, items = as_array(users), as_array(items)
         if users.size == items.size == 1:
             rating = self.predict_one(user=users.item(), item=items.item())
-            return np.full(max(users.shape, items.shape), rating, np.float32)
+            return np.array(rating, np.float32, ndmin=max(users.ndim, items.ndim))
         users, items = np.broadcast_arrays(users, items)
         rows = (
             self._users.rows("users", users, admit=False),
             self._items.rows("items", items, admit=False),
         )
-        return packed.predict(self._tables, *rows).reshape(users.shape)
+        return packed.predict(self._settle(), *rows).reshape(users.shape)
 
     def recommend(self, user: Any, k: int = 10) -> list[tuple[Any, float]]:
         """Up to k items that are new to the user, with the likeliest to be chosen and liked first.
@@ -217,7 +235,7 @@ class RatingModel:
         shown = self._affinities().of(chosen, counts)[candidates]
         scores = np.log(np.maximum(shown, 1e-300))
         if self._seen:
-            shown = packed.predict(self._tables, np.full(len(candidates), row), candidates)
+            shown = packed.predict(self._settle(), np.full(len(candidates), row), candidates)
             scores += _LIKING * shown / packed.unpack(self._tables).fit.scale
         best = np.argsort(-scores, kind="stable")[:k]
         return [(self._items.ids[candidates[i]], float(shown[i])) for i in best]
@@ -238,7 +256,7 @@ class RatingModel:
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Write the model as an `.npz` archive of plain arrays, atomically."""
         arrays = {
-            **archive.named(packed.unpack(self._tables)),
+            **archive.named(packed.unpack(self._settle())),
             **self._choices.to_arrays(),
             "format": FORMAT,
             "ids": archive.to_json({"users": self._users.ids, "items": self._items.ids}),

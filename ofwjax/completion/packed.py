@@ -4,6 +4,7 @@ A call is given only the rows of the users and items that it concerns. So its co
 code are the same for a model of any size, and a single rating travels as one short vector.
 """
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -11,7 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from ofwjax._compile import compiled
-from ofwjax._scan import scan
+from ofwjax._scan import only_if, scan
+from ofwjax._tree import padded
 from ofwjax.completion import archive, predictor, replay
 from ofwjax.completion.observed import BLOCK
 from ofwjax.completion.predictor import State
@@ -59,27 +61,43 @@ def resized(array: np.ndarray, size: int) -> np.ndarray:
     return result
 
 
-_USERS_END, _ITEMS_END, _SHARED_END = np.cumsum([t.size for t in pack(_LIKE)]).tolist()
+_ENDS = np.cumsum([table.size for table in pack(_LIKE)]).tolist()
 
 
-def play_one(tables: Tables, user: int, item: int, rating: float | None) -> np.ndarray:
-    """Return the three predictions of one rating and, if it is given, learn it in place."""
-    parts = tables.users[user], tables.items[item], tables.shared[0], [rating or 0]
-    result = np.asarray(_play_one(np.concatenate(parts, dtype=np.float32)))
-    if rating is not None:
-        tables.users[user], tables.items[item] = result[:_USERS_END], result[_USERS_END:_ITEMS_END]
-        tables.shared[0] = result[_ITEMS_END:_SHARED_END]
-    return result[_SHARED_END:]
+def learn_and_predict(
+    tables: Tables, rated: tuple[int, int, float] | None, user: int, item: int
+) -> np.ndarray:
+    """Learn any (user, item, rating) in place, and then return the three predictions for a pair.
+
+    A call costs more than the arithmetic of one rating, so one call does both.
+    """
+    users, items, shared = tables
+    rater, had, rating = rated or (user, item, 0)
+    flags = rating, rated is not None, user == rater, item == had
+    parts = users[rater], items[had], shared[0], users[user], items[item], flags
+    result = np.asarray(_learn_and_predict(np.concatenate(parts, dtype=np.float32)))
+    if rated:
+        users[rater], items[had] = result[: _ENDS[0]], result[_ENDS[0] : _ENDS[1]]
+        shared[0] = result[_ENDS[1] : _ENDS[2]]
+    return result[_ENDS[2] : _ENDS[2] + 3]
 
 
 @jax.jit
-def _play_one(numbers: jax.Array) -> jax.Array:
-    *rows, rating = jnp.split(numbers[None], [_USERS_END, _ITEMS_END, _SHARED_END], 1)
-    first = jnp.zeros(1, jnp.int32)
-    state, predictions = predictor.play(
-        unpack(Tables(*rows)), (first, first, rating[0], first == 0)
-    )
-    return jnp.hstack([*pack(state, jnp), predictions.T])[0]
+def _learn_and_predict(numbers: jax.Array) -> jax.Array:
+    def work(numbers: jax.Array) -> jax.Array:
+        ends = [*_ENDS, _ENDS[2] + _ENDS[0], _ENDS[2] + _ENDS[1]]
+        *rows, user, item, flags = jnp.split(numbers[None], ends, 1)
+        (rating, is_rated, same_user, same_item), first = flags.T, jnp.zeros(1, jnp.int32)
+        old = Tables(*rows)
+        state, _ = predictor.play(unpack(old), (first, first, rating, first == 0))
+        new = jax.tree.map(partial(jnp.where, is_rated[0] > 0), pack(state, jnp), old)
+        user = jnp.where(same_user[0] > 0, new.users, user)
+        item = jnp.where(same_item[0] > 0, new.items, item)
+        predictions = predictor.predict(unpack(Tables(user, item, new.shared)), first, first)
+        return padded(jnp.hstack([*new, predictions.T])[0], numbers.shape)
+
+    # A small loop becomes one kernel, where each of sixty operations would be a task for a thread.
+    return only_if(numbers[-1] >= 0, work, numbers)
 
 
 def play_chunk(
@@ -123,7 +141,7 @@ def predict(tables: Tables, users: np.ndarray, items: np.ndarray) -> np.ndarray:
 @jax.jit
 def _predict(tables: Tables) -> jax.Array:
     places = jnp.arange(len(tables.users), dtype=jnp.int32)
-    return predictor.predict(unpack(tables), places, places)
+    return predictor.predict(unpack(tables), places, places)[0]
 
 
 def replayed(tables: Tables, memory: tuple[np.ndarray, ...], low_rank: bool) -> Tables:

@@ -19,6 +19,7 @@ from ofwjax.completion.replay import (
 )
 from ofwjax.linalg.factors import add, take
 from ofwjax.linalg.products import matmul
+from ofwjax.linalg.small_systems import solve_each
 
 _MOOD_DECAYS = (0.9, 0.98)  # for each rating by the same user
 _BLEND_RIDGE = 20.0
@@ -89,7 +90,7 @@ def _predictions(state: State, features: jax.Array) -> jax.Array:
     """The model's prediction, the offsets' alone and the mean's, along the first axis."""
     prior = jnp.float32(_BLEND_PRIOR)
     gram = state.blend[:, :-1] + _BLEND_RIDGE * jnp.eye(len(prior), dtype=jnp.float32)
-    blend = jnp.linalg.solve(gram, state.blend[:, -1] + _BLEND_RIDGE * prior)
+    blend = solve_each(gram, (state.blend[:, -1] + _BLEND_RIDGE * prior)[:, None])[:, 0]
     standard = jnp.stack([matmul(features, blend), features[:, 0] + features[:, 1]])
     ratings = jnp.clip(state.fit.mean + state.fit.scale * standard, *state.limits)
     means = jnp.broadcast_to(state.mean, (3, len(features)))
@@ -97,8 +98,8 @@ def _predictions(state: State, features: jax.Array) -> jax.Array:
 
 
 def predict(state: State, users: jax.Array, items: jax.Array) -> jax.Array:
-    """The predicted ratings."""
-    return _predictions(state, _features(state, users, items))[0]
+    """The three predictions of each rating."""
+    return _predictions(state, _features(state, users, items))
 
 
 def _learn(
