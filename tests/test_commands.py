@@ -50,6 +50,31 @@ def test_complete_continue_and_recommend(ofwjax, tmp_path):
     assert "line 2" in ofwjax("complete r.csv --out b") and not (tmp_path / "b").exists()
 
 
+def test_fill_and_continue(ofwjax, tmp_path):
+    rng = np.random.default_rng(0)
+    cells = np.sin(np.arange(300) / 2)[:, None] + rng.normal(0, 0.01, (300, 1)).round(3)
+    cells[rng.random(cells.shape) < 0.2] = np.nan
+    table = pd.DataFrame(
+        {"date": pd.date_range("2024", periods=300).astype(str), "=a": cells[:, 0]}
+    )
+    for name, part in {"all": table, "first": table[:200], "rest": table[200:]}.items():
+        part.to_csv(f"{name}.csv", index=False)
+    printed = ofwjax("fill all.csv --out a")
+    ours, last = map(float, re.search(r"random: (\S+) \(the last value: (\S+)\)", printed).groups())
+    assert ours < last / 2 and Image.open("a/filled.png").width > 100
+    filled = pd.read_csv("a/filled.csv", float_precision="round_trip")
+    assert list(filled) == ["date", "'=a"] and filled.date.equals(table.date)
+    assert filled.iloc[:, 1].where(table["=a"].notna()).equals(table["=a"].rename("'=a"))
+    assert filled.notna().all(axis=None)
+
+    assert "--overwrite" in ofwjax("fill all.csv --out a")
+    assert "replace the input" in ofwjax("fill a/filled.csv --out a --overwrite")
+    ofwjax("fill first.csv --out b")
+    ofwjax("fill rest.csv --filler b/filler.npz --out c")
+    lines = [(tmp_path / folder / "filled.csv").read_text().splitlines() for folder in "ac"]
+    assert lines[0][201:] == lines[1][1:]
+
+
 def test_a_full_disk_replaces_nothing_so_a_retry_learns_once(ofwjax, tmp_path, monkeypatch):
     def fill_the_disk(*_, **__):
         raise OSError(28, "No space left on device")

@@ -16,8 +16,9 @@ from ofwjax.linalg.factors import add
 from ofwjax.linalg.products import matmul
 
 _FIRST_DRIFT = 0.02  # a new component's process noise, over the variance of its estimate
-_LEAD = 0.6  # the share that the process noise is steered to
+_LEAD = 0.7  # the share that the process noise is steered to
 _LEAD_RIDGE = 4.0
+_HURRY = 0.1  # for each standard error, beyond two, by which the lead is too short
 _MOST_GAIN = 0.3  # a higher gain makes the pace change no faster
 _SHARE_OF_ERROR = 0.7  # the most of a row's error that its own factor may remove in a round
 
@@ -101,11 +102,14 @@ def update(
     excess = jnp.clip(lead - _LEAD + slope / (curvature + 0.1), -2, 2)
     # A drift far below what the gain implies has no effect, and would take long to come back.
     least = ratio(0.05 * gain * column_means(variance, counts) * gain, own)
-    drift = jnp.clip(state.drift * jnp.exp(2 * rate * excess), least, 1)
+    # A filter that is far too slow would also be slow to change, so clear evidence hurries it.
+    hurry = _HURRY * jnp.maximum(ratio(slope, jnp.sqrt(curvature)) - 2, 0)
+    change = jnp.exp(jnp.minimum(gain + hurry, _MOST_GAIN) * excess)
+    drift = jnp.clip(state.drift * change**2, least, 1)
 
     ahead = state.lead[None] * state.movement
     step = variance * (descent + information * ahead)
     movement = remaining + step
     factor = state.factor - ahead + step + lead[None] * movement
-    variance = jnp.minimum(variance + (drift * own)[None], 2 * own[None])
+    variance = jnp.minimum(variance * change[None] + (drift * own)[None], 2 * own[None])
     return Filter(factor, movement, variance, drift, lead, evidence), gain

@@ -22,7 +22,7 @@ from ofwjax.linalg.products import dot
 
 _KEPT_PER_LINE = 64  # entries in memory, for each row and each column
 _KEPT_RANGE = (2**14, 2**23)
-_SWEEPS = 3
+_SWEEPS = 4
 
 type Batch = tuple[jax.Array, ...]  # rows, cols, values and weights
 type Stream = tuple[jax.Array, jax.Array, jax.Array, jax.Array | None]
@@ -193,7 +193,8 @@ def _restarted(
         new = Filter.start(
             factors[axis], variance, counts[axis], jnp.maximum(size / state.clock.batch, 1)
         )
-        new = new._replace(drift=jnp.maximum(new.drift, column_means(old.drift, strengths)))
+        learned = jnp.where(old.drift > 0, old.drift, column_means(old.drift, jnp.sign(old.drift)))
+        new = new._replace(drift=jnp.maximum(new.drift, learned))
         choose = lambda a, b: jnp.where(jnp.broadcast_to(restart, a.shape), a, b)  # noqa: E731
         filters.append(jax.tree.map(choose, new, old))
     return filters

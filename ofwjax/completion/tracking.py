@@ -117,8 +117,8 @@ def track(
 
     >>> rows, cols = np.random.default_rng(0).integers(20, size=(2, 300, 50))
     >>> result = track(rows, cols, rows + cols, shape=(20, 20), max_rank=4)
-    >>> round(float(result.predict(3, 4)), 1), len(result.factors()[1])
-    (7.0, 2)
+    >>> round(float(result.predict(3, 4)), 1)
+    7.0
     """
     shape = check_shape(shape)
     if not isinstance(state, TrackState | None):

@@ -11,7 +11,8 @@ def solve_each(matrices: jax.Array, targets: jax.Array) -> jax.Array:
     With the systems along the last axes, each step is one vectorised pass. LAPACK would be called
     once for each system, which takes ten times as long at d = 10.
     """
-    size = len(matrices)
+    if not (size := len(matrices)):
+        return targets
     places = jnp.arange(size, dtype=jnp.int32).reshape(-1, *[1] * (matrices.ndim - 1))
 
     def eliminate(table: jax.Array, k: jax.Array) -> tuple[jax.Array, None]:

@@ -37,6 +37,25 @@ def test_files_as_people_save_them(tmp_path, text, encoding):
     assert read(tmp_path, text, encoding).iloc[:, :3].to_numpy().tolist() == EXPECTED
 
 
+@pytest.mark.parametrize(
+    ("text", "columns"),
+    [
+        ("Plays\nItem;User\n3;1\n4;2\n", None),
+        ("1\t3\n2\t4\n", None),
+        ("user,item,date\n2,4,2024-02-01\n1,3,2024-01-01\n", None),
+        ("who,what,grade,when\n2,4,A,9\n1,3,B,8\n", ["who", "what", "", "when"]),
+    ],
+)
+def test_a_table_of_only_users_and_items(tmp_path, text, columns):
+    table = read(tmp_path, text, columns=columns).drop(columns="time", errors="ignore")
+    assert table.to_dict("list") == {"user": ["1", "2"], "item": ["3", "4"]}
+
+
+def test_a_column_that_could_be_the_rating_is_not_dropped(tmp_path):
+    with pytest.raises(ValueError, match="Without ratings, write USER,ITEM"):
+        read(tmp_path, "user,item,grade\n1,2,3\n")
+
+
 def test_ids_that_were_saved_as_floats(tmp_path):
     assert read(tmp_path, "1.0,20.0,3.0\n").to_numpy().tolist() == [["1", "20", 3]]
 

@@ -61,7 +61,7 @@ def _layout(data: bytes) -> tuple[str, int, int]:
         )
         if width > 1:
             # A title has fewer fields than the table, or one field and then empty ones.
-            named = (len(row) >= width - 1 and not _is_title(row) for row in rows)
+            named = (len(row) >= width and not _is_title(row) for row in rows)
             return separator, next((k for k, found in enumerate(named) if found), 0), width
     return "\t", 0, 1
 
