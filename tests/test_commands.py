@@ -57,7 +57,7 @@ def test_fill_and_continue(ofwjax, tmp_path):
     table = pd.DataFrame(
         {"date": pd.date_range("2024", periods=300).astype(str), "=a": cells[:, 0]}
     )
-    for name, part in {"all": table, "first": table[:200], "rest": table[200:]}.items():
+    for name, part in {"all": table, "first": table[:200], "rest": table[:199:-1]}.items():
         part.to_csv(f"{name}.csv", index=False)
     printed = ofwjax("fill all.csv --out a")
     ours, last = map(float, re.search(r"random: (\S+) \(the last value: (\S+)\)", printed).groups())
@@ -72,7 +72,7 @@ def test_fill_and_continue(ofwjax, tmp_path):
     ofwjax("fill first.csv --out b")
     ofwjax("fill rest.csv --filler b/filler.npz --out c")
     lines = [(tmp_path / folder / "filled.csv").read_text().splitlines() for folder in "ac"]
-    assert lines[0][201:] == lines[1][1:]
+    assert lines[0][201:] == lines[1][:0:-1]  # The rest came newest first.
 
 
 def test_a_full_disk_replaces_nothing_so_a_retry_learns_once(ofwjax, tmp_path, monkeypatch):

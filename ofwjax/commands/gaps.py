@@ -16,7 +16,7 @@ def fill(
     table: Annotated[
         Path,
         Argument(
-            help="CSV, TSV, .xlsx, .gz, .zip or Parquet: a row for each round, oldest first.",
+            help="CSV, TSV, .xlsx, .gz, .zip or Parquet: a row for each round, in time order.",
             exists=True,
             dir_okay=False,
         ),
@@ -33,13 +33,15 @@ def fill(
 
     claim(out, job.OUTPUTS, overwrite, source=table)
     frame, state = reader.read_table(table, header), Filler.load(filler) if filler else Filler()
+    order = slice(None, None, -1 if reader.is_newest_first(frame) else 1)
+    frame = frame[order]
     trials = {
         "at random": job.trial(frame, state, 1),
         f"in outages of {_OUTAGE} rows": job.trial(frame, state, _OUTAGE),
     }
     filled = state.fill(frame)
     try:
-        job.save(out, frame, filled, state)
+        job.save(out, frame[order], filled[order], state)
     except OSError as error:
         raise OSError(f"Nothing in {out} was replaced: {error}") from error
 

@@ -33,6 +33,11 @@ def test_without_labels_an_empty_row_is_a_round(tmp_path, text):
     np.testing.assert_array_equal(read(tmp_path, text), CELLS)
 
 
+@pytest.mark.parametrize("cell", ["1,704.25", "1.704,25", "1 704,25", "1'704.25"])
+def test_marked_thousands(tmp_path, cell):
+    assert read(tmp_path, f"a;b\n{cell};1\n").a[0] == 1704.25
+
+
 def test_an_index_and_a_time_in_numbers_are_no_series(tmp_path):
     table = read(tmp_path, ",Time (s),773869\n0,007,1.5\n1,008,\n")
     assert table.iloc[0].tolist() == ["0", "007", 1.5]
@@ -54,6 +59,7 @@ def test_other_formats(tmp_path, name):
         ("101,205\n1.5,2.5\n", "--header or --no-header"),
         ("a,b\n1,2\n1,2,3\n4,5\n", "line 3"),
         ("a,b\n", "no rows"),
+        ("day,a\n" + "1.1.24,2\n" * 9 + "Total,18\n", "row 10: the label 'Total'"),
     ],
 )
 def test_a_bad_file_is_explained(tmp_path, text, message):

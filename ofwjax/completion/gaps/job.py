@@ -70,6 +70,6 @@ def save(folder: Path, table: pd.DataFrame, filled: pd.DataFrame, filler: Filler
             written.isetitem(k, as_text(filled.iloc[:, k]))
     with staged(folder) as scratch:
         text, image, state = (scratch / name for name in OUTPUTS)
-        written.to_csv(text, index=False)
+        written.to_csv(text, index=False, float_format=lambda x: str(x).removesuffix(".0"))
         picture(table, filled).savefig(image)
         filler.save(state)

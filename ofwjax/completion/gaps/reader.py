@@ -4,6 +4,7 @@ import csv
 import io
 import re
 from collections import Counter
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
@@ -15,6 +16,12 @@ from ofwjax.completion.gaps.filler import MAX_SERIES
 
 _SEPARATORS = "\t;,| "
 _GAP = r"(?i)|#?n/?a|-?nan|<na>|null|none|missing|-+|\?"
+# Numbers whose thousands are marked beyond doubt, and those marks.
+_GROUPED = {
+    r"[-+]?\d{1,3}((,\d{3})+\.\d+|(,\d{3}){2,})": ",",
+    r"[-+]?\d{1,3}((\.\d{3})+,\d+|(\.\d{3}){2,})": r"\.",
+    "[-+]?\\d{1,3}([ '\u00a0\u202f]\\d{3})+([.,]\\d+)?": "[ '\u00a0\u202f]",
+}
 
 
 def read_table(path: Path, header: bool | None = None) -> pd.DataFrame:
@@ -46,7 +53,23 @@ def read_table(path: Path, header: bool | None = None) -> pd.DataFrame:
     table = table.dropna(how="all", ignore_index=True) if labelled else table
     if table.empty:
         raise ValueError(f"{path} has no rows below its header.")
+    if labelled:
+        labels = table.select_dtypes("string").iloc[:, 0].dropna()
+        labels.index = pd.Index(labels.index + 1, name=f"{path}, row")
+        if (dated := labels.str.contains(r"\d")).mean() > 0.8:
+            cause = "is unlike the others. Remove the row if it is a total or a note"
+            cells.refuse(labels.rename("label"), ~dated & (labels.index == len(table)), cause)
     return table
+
+
+def is_newest_first(table: pd.DataFrame) -> bool:
+    """Return whether the table has a column of times that falls from row to row."""
+    for name, column in table.head(100).items():
+        if headers.is_time(name) or column.dtype.kind == "M":
+            with suppress(ValueError):  # Times that cannot be read leave the order as it is.
+                times = cells.as_times(column.dropna(), None)
+                return times.is_monotonic_decreasing and times.nunique() > 1
+    return False
 
 
 def _layout(data: bytes) -> tuple[str, int, int]:
@@ -101,6 +124,8 @@ def _converted(path: Path, text: pd.DataFrame, names: list) -> pd.DataFrame:
     flat = (
         pd.concat([column for _, column in text.items()], ignore_index=True).fillna("").str.strip()
     )
+    for grouped, marks in _GROUPED.items():
+        flat = flat.mask(flat.str.fullmatch(grouped), flat.str.replace(marks, "", regex=True))
     gaps, numbers = (flat.str.fullmatch(p).to_numpy(bool) for p in (_GAP, cells.NUMBER))
     others = (~gaps & ~numbers).reshape(shape)
     is_series = others.sum(1) <= numbers.reshape(shape).sum(1)
