@@ -20,6 +20,8 @@ def canonical(id_: Any) -> str:
     ['7', '7', '7', '7', '007', '7.5']
     """
     text = str(id_)
+    if type(id_) is int:
+        return text
     if whole := _WHOLE.fullmatch(text):
         return whole[1]
     if _SCIENTIFIC.fullmatch(text) and (number := float(text.replace(",", "."))).is_integer():

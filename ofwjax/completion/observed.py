@@ -26,7 +26,8 @@ _WIDTHS = (8, 16, 24)
 def rank_of(factor: jax.Array) -> jax.Array:
     """Return how many of a factor's columns come before those that are all zero."""
     places = jnp.arange(1, factor.shape[1] + 1, dtype=jnp.int32)
-    return jnp.where((factor != 0).any(0), places, 0).max()
+    sizes = matmul(jnp.ones(len(factor), factor.dtype), abs(factor))  # quicker than `any`
+    return jnp.where(sizes != 0, places, 0).max()
 
 
 def at_rank(function: Callable[[PyTree], PyTree], tables: PyTree, rank: jax.Array) -> PyTree:
@@ -35,9 +36,9 @@ def at_rank(function: Callable[[PyTree], PyTree], tables: PyTree, rank: jax.Arra
     The arrays that it returns are padded with zeros to the shapes that all the columns would give.
     """
     full = jax.tree.leaves(tables)[0].shape[-1]
-    widths = [width for width in _WIDTHS if width < full]
-    if not widths:
+    if full <= _WIDTHS[1]:  # Too little would be saved to pay for compiling it twice.
         return function(tables)
+    widths = [width for width in _WIDTHS if width < full]
     whole = jax.jit(function)  # It is traced once, for its shapes and for its branch.
     shapes = whole.eval_shape(tables)
 

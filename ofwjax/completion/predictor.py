@@ -23,7 +23,7 @@ from ofwjax.linalg.small_systems import solve_each
 
 _MOOD_DECAYS = (0.9, 0.98)  # for each rating by the same user
 _BLEND_RIDGE = 20.0
-_BLEND_WINDOW = 200_000  # ratings
+_BLEND_WINDOW = 100_000  # ratings
 # The blend starts as the plain model: offsets, tastes and the low-rank residual.
 _BLEND_PRIOR = (1.0, 1.0, 1.0, 1.0, 0.5, 0.5) + (0.0,) * 10
 

@@ -27,7 +27,7 @@ _TASTE_RIDGE = (4.0, 40.0, 60.0)
 _NOISE_RIDGE = 10.0
 _FACTOR_RIDGE = 20.0
 
-_SWEEPS = 2
+_SWEEPS = 3
 
 
 class Memory(NamedTuple):
@@ -98,8 +98,9 @@ class Fit(NamedTuple):
         ridge = jnp.diag(jnp.float32(_TASTE_RIDGE))
         a, b, c = jnp.unstack(take(self.users.gram, users) + ridge[None], axis=-2)
         adjugate = jnp.stack([jnp.cross(b, c), jnp.cross(c, a), jnp.cross(a, b)], -2)
-        solution = (adjugate * take(self.users.moments, users)[..., None, :]).sum(-1)
-        return solution / (a * adjugate[..., 0, :]).sum(-1, keepdims=True)
+        x, y, z = jnp.unstack(adjugate * take(self.users.moments, users)[..., None, :], axis=-1)
+        p, q, r = jnp.unstack(a * adjugate[..., 0, :], axis=-1)  # A short reduction is slow.
+        return (x + y + z) / (p + q + r)[..., None]
 
     def reliability(self, users: jax.Array) -> jax.Array:
         """Each user's weight: the usual noise over their own."""
