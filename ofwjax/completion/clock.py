@@ -58,20 +58,20 @@ class Clock(NamedTuple):
         return self.wait < 0
 
     def after_batch(
-        self, errors: jax.Array, weights: jax.Array, energy: jax.Array
+        self, errors: jax.Array, size: jax.Array, energy: jax.Array
     ) -> tuple[Clock, jax.Array]:
         """Return the clock after these weighted squared errors, and the loss's jump, or zero.
 
-        `energy` is the mean square of the matrix's entries.
+        `size` counts the observed ones, and `energy` is what one would be for a matrix of zeros.
         """
-        size, batch = jnp.sign(weights).sum(), len(errors)
+        batch = len(errors)
 
         def averaged(old: jax.Array, total: jax.Array, span: int) -> jax.Array:
             spanned = jnp.maximum(jnp.minimum(self.age + size, span), size)
             return old + ratio(total - size * old, spanned)
 
-        rounding = (100 * jnp.finfo(errors.dtype).eps) ** 2 * energy * ratio(weights.sum(), size)
-        large = jnp.where(errors > 4 * (self.usual + rounding), 1, 0 * errors).sum()
+        rounding = (100 * jnp.finfo(errors.dtype).eps) ** 2 * energy
+        large = (errors > 4 * (self.usual + rounding)).sum(dtype=jnp.int32).astype(size.dtype)
         recent = averaged(self.recent, errors.sum(), _RECENT)
         surprises = jnp.where(self.age < _RECENT, 0, averaged(self.surprises, large, _RECENT))
         jumped = (surprises > _JUMP) & (recent > self.usual)

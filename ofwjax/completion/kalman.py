@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from ofwjax.completion.learner import column_means, ratio
-from ofwjax.linalg.factors import add
 from ofwjax.linalg.products import matmul
 
 _FIRST_DRIFT = 0.02  # a new component's process noise, over the variance of its estimate
@@ -71,14 +71,6 @@ class Innovation(NamedTuple):
     errors: jax.Array
 
 
-def innovation(
-    index: jax.Array, other: jax.Array, residual: jax.Array, weights: jax.Array, size: int
-) -> Innovation:
-    """Sum a batch by row. `other` has the other factor's row for each entry."""
-    terms = (weights * residual)[:, None] * other, weights, weights * residual**2
-    return Innovation(*(add(jnp.zeros((size, *x.shape[1:]), x.dtype), index, x) for x in terms))
-
-
 def update(
     state: Filter, news: Innovation, counts: jax.Array, own: jax.Array, other: jax.Array
 ) -> tuple[Filter, jax.Array]:
@@ -91,7 +83,8 @@ def update(
     variance = state.variance * kept
     # The filter takes a row's entries to be uncorrelated. Polyak's step is safe where they are not.
     removed = matmul(variance * news.descent**2, jnp.ones_like(own))
-    descent = jnp.minimum(ratio(_SHARE_OF_ERROR * news.errors, removed), 1)[:, None] * news.descent
+    steps = lax.optimization_barrier(jnp.minimum(ratio(_SHARE_OF_ERROR * news.errors, removed), 1))
+    descent = steps[:, None] * news.descent
 
     gain, ones = column_means(1 - kept, counts), jnp.ones_like(counts)
     rate, remaining = jnp.minimum(gain, _MOST_GAIN), kept * state.movement
@@ -107,9 +100,11 @@ def update(
     change = jnp.exp(jnp.minimum(gain + hurry, _MOST_GAIN) * excess)
     drift = jnp.clip(state.drift * change**2, least, 1)
 
+    # Without this, XLA would work out these few numbers again for every row.
+    lead, change, added = lax.optimization_barrier((lead, change, drift * own))
     ahead = state.lead[None] * state.movement
     step = variance * (descent + information * ahead)
     movement = remaining + step
     factor = state.factor - ahead + step + lead[None] * movement
-    variance = jnp.minimum(variance * change[None] + (drift * own)[None], 2 * own[None])
+    variance = jnp.minimum(variance * change[None] + added[None], 2 * own[None])
     return Filter(factor, movement, variance, drift, lead, evidence), gain

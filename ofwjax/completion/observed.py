@@ -49,7 +49,7 @@ def at_rank(function: Callable[[PyTree], PyTree], tables: PyTree, rank: jax.Arra
     return lax.switch((rank > jnp.array(widths, rank.dtype)).sum(), branches, tables)
 
 
-def products(factors: Factors, rows: jax.Array, cols: jax.Array) -> jax.Array:
+def _products(factors: Factors, rows: jax.Array, cols: jax.Array) -> jax.Array:
     """Return the entries at these indices. On a CPU a product with ones is quicker than a sum."""
     terms = take(factors.left, rows) * take(factors.right, cols)
     return matmul(terms, jnp.ones(terms.shape[-1], terms.dtype))
@@ -68,7 +68,7 @@ class Observed(ABC):
 
     def __post_init__(self) -> None:
         self.counts = self.sums(self.weights, 0), self.sums(self.weights, 1)
-        self.size = jnp.sign(self.weights).sum()
+        self.size = (self.weights > 0).sum(dtype=jnp.int32).astype(self.weights.dtype)
 
     @abstractmethod
     def entries(self, factors: Factors) -> jax.Array:
@@ -85,19 +85,22 @@ class Observed(ABC):
 
 @dataclass
 class Scattered(Observed):
-    """Entries in arrays of shape (blocks, BLOCK). A pass costs only the first `used` blocks."""
+    """Entries in arrays of shape (blocks, length). A pass costs only the first `used` blocks."""
 
     rows: jax.Array
     cols: jax.Array
     used: jax.Array
     shape: tuple[int, int]
+    skips_unused: bool = True  # whether to look for columns of zeros at the end of a factor
 
     def entries(self, factors: Factors) -> jax.Array:
         places = self.rows, self.cols
 
         def read(factors: Factors) -> jax.Array:
-            return scan(lambda _, at: (None, products(factors, *at)), None, places, self.used)[1]
+            return scan(lambda _, at: (None, _products(factors, *at)), None, places, self.used)[1]
 
+        if not self.skips_unused:
+            return read(factors)
         return at_rank(read, factors, jnp.minimum(*map(rank_of, factors)))
 
     def spread(self, vector: jax.Array, axis: int) -> jax.Array:
@@ -109,7 +112,9 @@ class Scattered(Observed):
         other = jnp.ones(self.shape[1 - axis], values.dtype) if other is None else other
         matrix = Entries(self.rows, self.cols, values, used=self.used)
         contract = partial(matrix.contract, axis=1 - axis, size=self.shape[axis])
-        return contract(other) if other.ndim == 1 else at_rank(contract, other, rank_of(other))
+        if other.ndim == 1 or not self.skips_unused:
+            return contract(other)
+        return at_rank(contract, other, rank_of(other))
 
 
 class Table(Observed):

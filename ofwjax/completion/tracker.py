@@ -16,13 +16,13 @@ from ofwjax.completion import kalman, learner
 from ofwjax.completion.clock import Clock
 from ofwjax.completion.kalman import Filter
 from ofwjax.completion.learner import Fit, column_means, ratio
-from ofwjax.completion.observed import BLOCK, Scattered, at_rank, products, rank_of
+from ofwjax.completion.observed import BLOCK, Scattered, at_rank, rank_of
 from ofwjax.linalg.factors import Factors, take
 from ofwjax.linalg.products import dot
 
-_KEPT_PER_LINE = 64  # entries in memory, for each row and each column
+_KEPT_PER_LINE = 48  # entries in memory, for each row and each column
 _KEPT_RANGE = (2**14, 2**23)
-_SWEEPS = 4
+_SWEEPS = 3
 
 type Batch = tuple[jax.Array, ...]  # rows, cols, values and weights
 type Stream = tuple[jax.Array, jax.Array, jax.Array, jax.Array | None]
@@ -39,6 +39,11 @@ class Learned(NamedTuple):
     filters: tuple[Filter, ...]
     counts: tuple[jax.Array, jax.Array]
     clock: Clock
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """The matrix's."""
+        return len(self.counts[0]), len(self.counts[1])
 
     @property
     def factors(self) -> Factors:
@@ -107,31 +112,35 @@ def _as_batch(entries: Stream, dtype: DTypeLike) -> Batch:
 
 def _latest(memory: Batch, stream: Stream, played: jax.Array) -> Batch:
     """Return the memory after so many rounds of the stream. No round has to write to it."""
-    (kept,), size = memory[0].shape, stream[0].shape[1]
-    ages = jnp.arange(kept, dtype=jnp.int32)
-    places = played - 1 - ages // size, size - 1 - ages % size
-    new = jax.tree.map(lambda x: take(x, (jnp.maximum(places[0], 0), places[1])), stream)
-    shift = jnp.minimum(played, kept // size + 1) * size
+    places = played * stream[0].shape[1] - 1 - jnp.arange(len(memory[0]), dtype=jnp.int32)
+    new = jax.tree.map(lambda x: take(x.ravel(), jnp.maximum(places, 0)), stream)
     return tuple(
-        jnp.where(places[0] >= 0, x, take(old, jnp.maximum(ages - shift, 0)))
+        jnp.where(places >= 0, x, take(old, jnp.maximum(-1 - places, 0)))
         for x, old in zip(_as_batch(new, memory[2].dtype), memory, strict=True)
     )
 
 
 def _play_round(state: Learned, batch: Batch) -> tuple[Learned, jax.Array]:
-    (*indices, values, weights), factors = batch, state.factors
-    residual = values - products(factors, *indices)
+    size, factors, shape = len(batch[0]), state.factors, state.shape
+    blocks = -(-size // BLOCK)
+    rows, cols, values, weights = (
+        jnp.pad(x, (0, -size % blocks)).reshape(blocks, -1) for x in batch
+    )
+    data = Scattered(weights, rows, cols, jnp.int32(blocks), shape, skips_unused=False)
+    residual = values - data.entries(factors)
     errors = weights * residual**2
     news = [
-        kalman.innovation(
-            indices[axis], take(factors[1 - axis], indices[1 - axis]), residual, weights, len(own)
+        kalman.Innovation(
+            data.sums(weights * residual, axis, factors[1 - axis]),
+            data.counts[axis],
+            data.sums(errors, axis),
         )
-        for axis, own in enumerate(factors)
+        for axis in (0, 1)
     ]
     counts = state.counts[0] + news[0].weights, state.counts[1] + news[1].weights
     squares = [column_means(f**2, count) for f, count in zip(factors, counts, strict=True)]
-    energy = dot(*squares)
-    clock, jump = state.clock.after_batch(errors, weights, energy)
+    energy = dot(*squares) * ratio(data.counts[0].sum(), data.size)
+    clock, jump = state.clock.after_batch(errors.ravel()[:size], data.size, energy)
     # After a jump, the estimates are as doubtful as it takes to explain the new loss.
     doubt = jnp.minimum(ratio(jump, 2 * energy), 1)
     filters, gains = [], []
@@ -143,7 +152,7 @@ def _play_round(state: Learned, batch: Batch) -> tuple[Learned, jax.Array]:
         gains.append(gain)
 
     gain = ratio((gains[0] + gains[1]).sum(), 2 * jnp.sign(squares[0]).sum())
-    clock = clock._replace(horizon=jnp.where(gain > 0, ratio(len(values), gain), clock.horizon))
+    clock = clock._replace(horizon=jnp.where(gain > 0, ratio(size, gain), clock.horizon))
     return Learned(tuple(filters), counts, clock), errors.sum()
 
 
@@ -152,8 +161,7 @@ def _refit(state: Learned, memory: Batch) -> Learned:
     size = jnp.minimum(jnp.fmin(clock.age, 2 * clock.horizon), kept).astype(jnp.int32)
     ages = jnp.arange(kept, dtype=jnp.int32).reshape(-1, BLOCK)
     rows, cols, values, weights = (x.reshape(ages.shape) for x in memory)
-    shape = len(state.counts[0]), len(state.counts[1])
-    data = Scattered(jnp.where(ages < size, weights, 0), rows, cols, -(-size // BLOCK), shape)
+    data = Scattered(jnp.where(ages < size, weights, 0), rows, cols, -(-size // BLOCK), state.shape)
 
     old_rank = rank_of(state.factors.right)
     fit = learner.grow(Fit(state.factors, values - data.entries(state.factors)), data, clock.refits)

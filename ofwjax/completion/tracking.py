@@ -169,6 +169,7 @@ def _track_untuned(
     stream: tracker.Stream, shape: tuple[int, int], state: Any, max_rank: int | None
 ) -> Tracked:
     rank = min(_USUAL_RANK if max_rank is None else check_count("max_rank", max_rank), *shape)
+    check_range("The number of entries", stream[0].size, 0, 2**31 - 1, remedy="Pass them in parts.")
     start = state.learner if state else _blank_tracker(shape, rank, working_dtype(stream[2]))
     result = _play(start, to_device(stream))
     if not is_traced(result) and (bad := int(result.first_bad_round)) >= 0:

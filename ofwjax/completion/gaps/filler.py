@@ -18,7 +18,7 @@ FORMAT = 1
 MAX_SERIES = 2**16
 
 _LARGEST = 1e15
-_CHUNK_CELLS = 2**16  # in one compiled call, which is then the same for any number of rows
+_CHUNK_CELLS = 2**17  # in one compiled call, which is then the same for any number of rows
 
 _start = jax.jit(rounds.start, static_argnums=(0, 1))
 _play: Any = compiled(rounds.play)
@@ -130,8 +130,8 @@ class Filler:
 
         places, ever = np.arange(len(cells))[:, None], negative.any(0)
         unsigned_until = np.where(signed, 0, np.where(ever, negative.argmax(0), len(cells)))
-        np.maximum(estimates, 0, out=estimates, where=places < unsigned_until)
-        np.copyto(estimates, cells, where=~gaps)
+        estimates *= (estimates > 0) | (places >= unsigned_until)
+        estimates = np.where(gaps, estimates + 0, cells)  # Adding zero turns -0.0 into 0.0.
         starts = np.where(np.isnan(origins), len(cells), np.where(np.isnan(known), first, 0))
         _guess_before(starts, estimates)
 
