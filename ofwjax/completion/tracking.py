@@ -1,6 +1,7 @@
 """`track`: follow a matrix from batches of its entries, untuned or by the paper's algorithms."""
 
 import math
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -20,6 +21,7 @@ from ofwjax.linalg.spectral import TOLERANCE
 from ofwjax.methods.directions import Average
 from ofwjax.methods.kernel import FrankWolfeState, frank_wolfe
 from ofwjax.methods.rates import Rate, choose_rate, rate_at
+from ofwjax.runners.chunks import copy
 from ofwjax.runners.horizon import Result, report
 from ofwjax.runners.host import to_device
 from ofwjax.runners.run import run
@@ -170,7 +172,7 @@ def _track_untuned(
 ) -> Tracked:
     rank = min(_USUAL_RANK if max_rank is None else check_count("max_rank", max_rank), *shape)
     check_range("The number of entries", stream[0].size, 0, 2**31 - 1, remedy="Pass them in parts.")
-    start = state.learner if state else _blank_tracker(shape, rank, working_dtype(stream[2]))
+    start = copy(state.learner) if state else _blank_tracker(shape, rank, working_dtype(stream[2]))
     result = _play(start, to_device(stream))
     if not is_traced(result) and (bad := int(result.first_bad_round)) >= 0:
         raise FloatingPointError(
@@ -182,7 +184,7 @@ def _track_untuned(
 _blank_tracker = jax.jit(tracker.start, static_argnums=range(3))
 
 
-@compiled
+@partial(compiled, donate_first=True)
 def _play(start: tracker.Tracker, stream: tracker.Stream) -> Tracked:
     end, losses = tracker.play(start, stream)
     left, right = end.learned.factors
