@@ -23,7 +23,9 @@ nav:
   - Matrices too large to form: low-rank.md
   - Solving one problem: solve.md
   - Measuring regret: regret.md
-  - Matrix completion and ratings: completion.md
+  - Matrix completion: completion.md
+  - Gaps in a table of series: gaps.md
+  - Ratings and recommendations: ratings.md
   - Video backgrounds: background.md
   - Your own set: own-set.md
   - Your own method: own-method.md

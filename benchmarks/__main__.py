@@ -25,7 +25,7 @@ def main():
     parser.add_argument("suites", nargs="*", help=f"any of {', '.join(SUITES)}; by default all")
     parser.add_argument("--quick", action="store_true", help="fewer cases and fewer repeats")
     parser.add_argument("--match", default="", help="only cases whose name matches this pattern")
-    parser.add_argument("--data", type=Path, help="a folder with highway/ and movielens/")
+    parser.add_argument("--data", type=Path, help="a folder with highway/, movielens/ and sensors/")
     parser.add_argument("--out", type=Path, default=Path("benchmark-results"))
     options = parser.parse_args()
     if unknown := set(options.suites) - set(SUITES):

@@ -43,7 +43,7 @@ PROBLEMS = [
     Problem((5000, 5000), 3, 400, 15_000, 0, 0.3, turn=1),
     Problem((5000, 5000), 20, 120, 150_000, 0, 0.5, turn=0.8),
 ]
-HUGE = Problem((200_000, 100_000), 5, 100, 300_000, 0.5, 0.3, turn=0.5)
+HUGE = Problem((200_000, 100_000), 5, 40, 200_000, 0.5, 0.3, turn=0.5)
 
 
 @cache
@@ -133,9 +133,11 @@ def errors():
 
 
 def cases(options):
-    for problem in PROBLEMS[:1] if options.quick else [*PROBLEMS, HUGE]:
+    for problem in PROBLEMS[:1] if options.quick else PROBLEMS:
         forms = {"SciPy": scipy_round, "Numba": numba_round}
         rivals = {name: partial(tuned_sgd, problem, 16, play) for name, play in forms.items()}
         yield Case(
-            f"track, {problem}", problem.rounds, partial(ours, problem), rivals, 0.5, repeats=4
+            f"track, {problem}", problem.rounds, partial(ours, problem), rivals, 0.5, repeats=3
         )
+    if not options.quick:
+        yield Case(f"track, {HUGE}", HUGE.rounds, partial(ours, HUGE), repeats=1)
