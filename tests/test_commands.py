@@ -62,7 +62,7 @@ def test_fill_and_continue(ofwjax, tmp_path):
     printed = ofwjax("fill all.csv --out a")
     ours, last = map(float, re.search(r"random: (\S+) \(the last value: (\S+)\)", printed).groups())
     assert ours < last / 2 and Image.open("a/filled.png").width > 100
-    filled = pd.read_csv("a/filled.csv", float_precision="round_trip")
+    filled = pd.read_csv("a/filled.csv")
     assert list(filled) == ["date", "'=a"] and filled.date.equals(table.date)
     assert filled.iloc[:, 1].where(table["=a"].notna()).equals(table["=a"].rename("'=a"))
     assert filled.notna().all(axis=None)

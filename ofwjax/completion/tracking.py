@@ -30,6 +30,7 @@ from ofwjax.structured.low_rank import LowRank
 from ofwjax.structured.memory import DENSE_LIMIT, Memory
 
 _USUAL_RANK = 32
+_SCALES = (1e-12, 1e12)
 
 
 class TrackState(NamedTuple):
@@ -172,6 +173,8 @@ def _track_untuned(
 ) -> Tracked:
     rank = min(_USUAL_RANK if max_rank is None else check_count("max_rank", max_rank), *shape)
     check_range("The number of entries", stream[0].size, 0, 2**31 - 1, remedy="Pass them in parts.")
+    if not is_traced(stream) and working_dtype(stream[2]) == np.float32:
+        _check_scale(stream[2], stream[3], is_first=not state)
     start = copy(state.learner) if state else _blank_tracker(shape, rank, working_dtype(stream[2]))
     result = _play(start, to_device(stream))
     if not is_traced(result) and (bad := int(result.first_bad_round)) >= 0:
@@ -179,6 +182,17 @@ def _track_untuned(
             f"The loss of round {bad} (counted from 0) overflowed. Scale the values down."
         )
     return result
+
+
+def _check_scale(values: Any, weights: Any, is_first: bool) -> None:
+    """Raise if sums of these values' squares would leave the range of single precision."""
+    used = values if weights is None else np.where(weights > 0, values, 0)
+    size = max(np.fmax.reduce(used, None, initial=0), -float(np.fmin.reduce(used, None, initial=0)))
+    if size > _SCALES[1] or (is_first and 0 < size < _SCALES[0]):
+        raise ValueError(
+            f"The largest value is {size:g}, outside {_SCALES[0]:g} to {_SCALES[1]:g}. Scale the "
+            "values, or use float64."
+        )
 
 
 _blank_tracker = jax.jit(tracker.start, static_argnums=range(3))

@@ -73,10 +73,10 @@ def test_a_round_sees_no_later_one(result):
     np.testing.assert_array_equal(changed.losses[:40], result.losses[:40])
 
 
-@pytest.mark.parametrize("scale", [1e-15, 1e-4, 1e15])
+@pytest.mark.parametrize("scale", [1e-12, 1e-4, 1e11])
 def test_the_scale_does_not_matter(result, scale):
     assert late_error(play(VALUES * np.float32(scale))) == pytest.approx(
-        late_error(result) * scale**2, rel=0.05
+        late_error(result) * scale**2, rel=0.05, abs=0
     )
 
 
@@ -114,8 +114,9 @@ def test_bad_input_is_refused(result):
         play(VALUES, step_size=0.1)
     with pytest.raises(ValueError, match="from a call with no radius"):
         play(VALUES, radius=1.0, step_size=0.1, state=result.state)
-    with pytest.raises(FloatingPointError, match=r"round 0 .* overflowed"):
-        play(VALUES * np.float32(1e30))
+    for scale in 1e-14, 1e14:
+        with pytest.raises(ValueError, match="Scale the values"):
+            play(VALUES * np.float32(scale))
 
 
 @pytest.mark.slow
