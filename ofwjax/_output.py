@@ -7,20 +7,21 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 
-def claim(
-    folder: Path, names: Sequence[str], overwrite: bool, source: Path | None = None
-) -> list[Path]:
-    """The paths of these outputs in `folder`, if they may be written and none is the `source`."""
+def claim(folder: Path, names: Sequence[str], overwrite: bool, *inputs: Path | None) -> list[Path]:
+    """The paths of these outputs in `folder`, if they may be written and none holds an input."""
     if folder.exists() and not folder.is_dir():
         raise NotADirectoryError(f"{folder} is a file. The output needs a folder.")
     paths = [folder / name for name in names]
-    if source and source.resolve() in [path.resolve() for path in paths]:
-        raise ValueError(f"The output would replace the input, {source}. Choose another folder.")
     if not overwrite and (taken := [path.name for path in paths if path.exists()]):
         raise FileExistsError(
             f"{folder} already holds {', '.join(taken)}. Choose another folder, or pass "
             "--overwrite (overwrite=True in Python)."
         )
+    for source in filter(None, inputs):
+        if any(source.resolve().is_relative_to(path.resolve()) for path in paths):
+            raise ValueError(
+                f"The output would replace the input, {source}. Choose another folder."
+            )
     return paths
 
 

@@ -31,7 +31,7 @@ def fill(
     """Fill the gaps in a table of series, each from its own row and earlier ones."""
     from ofwjax.completion.gaps import job, reader
 
-    claim(out, job.OUTPUTS, overwrite, source=table)
+    claim(out, job.OUTPUTS, overwrite, table)
     frame, state = reader.read_table(table, header), Filler.load(filler) if filler else Filler()
     order = slice(None, None, -1 if reader.is_newest_first(frame) else 1)
     frame = frame[order]
@@ -48,7 +48,7 @@ def fill(
     places, cells = job.series_of(frame)
     gaps = np.isnan(cells)
     print(f"Filled {gaps.sum():,} gaps in {len(frame):,} rows of {len(places):,} series")
-    if others := [str(name) for k, name in enumerate(frame.columns) if k not in set(places)]:
+    if others := [str(name) for name in frame.columns.delete(places)]:
         print(f"Copied as they were: {', '.join(others)}")
     if not filler and (early := np.logical_and.accumulate(gaps).sum()):
         print(

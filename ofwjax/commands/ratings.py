@@ -31,7 +31,7 @@ def complete(
     overwrite: Annotated[bool, Option("--overwrite", help="Replace earlier output.")] = False,
 ) -> None:
     """Predict each batch of ratings, then learn from it."""
-    claim(out, job.OUTPUTS, overwrite, source=ratings)
+    claim(out, job.OUTPUTS, overwrite, ratings)
     report = job.complete(
         ratings,
         batch_size=batch_size,

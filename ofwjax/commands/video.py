@@ -49,10 +49,7 @@ def background(
     """Separate a fixed camera's video into its background and masks of what moves."""
     extractor = Extractor(fraction=fraction, model=model)
     check_range("fps", fps, 0.01, 1000)
-    outputs = claim(out, _OUTPUTS, overwrite)
-    inputs = [path.resolve() for path in (source, truth) if path]
-    if any(path.is_relative_to(output.resolve()) for path in inputs for output in outputs):
-        raise ValueError("The output would replace the input. Choose another folder.")
+    outputs = claim(out, _OUTPUTS, overwrite, source, truth)
     clip, truths = _inputs(source, truth)
     run = _Run(extractor, clip, truths, clip.rate or Fraction(fps))
 

@@ -149,9 +149,8 @@ def balance(factors: Factors, counts: tuple[jax.Array, jax.Array], noise: jax.Ar
         )
         roots.append(lengths[:, None] * root)
     core = matmul(roots[0].T, roots[1])
-    u, strengths, vt = jnp.linalg.svd(
-        core + 0 * core
-    )  # LAPACK returns on NaN, but not on infinity.
+    # This turns an infinity, on which LAPACK may never return, into NaN.
+    u, strengths, vt = jnp.linalg.svd(core + 0 * core)
     rounding = 16 * jnp.finfo(strengths.dtype).eps * strengths[0]
     kept = strengths > jnp.maximum(_NEGLIGIBLE * least_strength(counts, noise), rounding)
     strengths = jnp.where(kept, strengths, 0)
@@ -173,7 +172,7 @@ def correct(fit: Fit, data: Observed, sweeps: int) -> Fit:
         fit = Fit(Factors(*map(matmul, fit.factors, maps, strict=True)), fit.residual)
         ridge = ratio(2 * noise, unshrunk(strengths, least_strength(counts, noise)))
         for axis in 0, 1:
-            fit = _corrective_step(fit, data, axis, counts[axis], strengths, ridge)
+            fit = _corrective_step(fit, data, axis, strengths, ridge)
         return fit
 
     return lax.fori_loop(0, sweeps, sweep, fit)
@@ -185,10 +184,10 @@ def unshrunk(strengths: jax.Array, least: jax.Array) -> jax.Array:
 
 
 def _corrective_step(
-    fit: Fit, data: Observed, axis: int, counts: jax.Array, strengths: jax.Array, ridge: jax.Array
+    fit: Fit, data: Observed, axis: int, strengths: jax.Array, ridge: jax.Array
 ) -> Fit:
     """Move each row of one factor along its preconditioned gradient, by its own line search."""
-    own, other = fit.factors[axis], fit.factors[1 - axis]
+    own, other, counts = fit.factors[axis], fit.factors[1 - axis], data.counts[axis]
 
     def beside_other(table: jax.Array) -> Factors:
         return Factors(other, table) if axis else Factors(table, other)

@@ -98,7 +98,7 @@ class RatingModel:
                 f"users, items and ratings must be vectors of one length, got {shapes}."
             )
         count = len(values)
-        batch_size = min(check_count("batch_size", batch_size), max(2 ** count.bit_length(), 128))
+        batch_size = min(check_count("batch_size", batch_size), packed.room(count, 128))
         if count == 1 and ratings is not None and not on_progress:
             made = self._predictions(self._rows(users[0], items[0]))[:, None].copy()
             self.learn_one({"user": users[0], "item": items[0]}, values[0])

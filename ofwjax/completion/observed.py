@@ -49,12 +49,6 @@ def at_rank(function: Callable[[PyTree], PyTree], tables: PyTree, rank: jax.Arra
     return lax.switch((rank > jnp.array(widths, rank.dtype)).sum(), branches, tables)
 
 
-def _products(factors: Factors, rows: jax.Array, cols: jax.Array) -> jax.Array:
-    """Return the entries at these indices. On a CPU a product with ones is quicker than a sum."""
-    terms = take(factors.left, rows) * take(factors.right, cols)
-    return matmul(terms, jnp.ones(terms.shape[-1], terms.dtype))
-
-
 @dataclass
 class Observed(ABC):
     """What the two forms share. Make one inside the compiled code that reads it.
@@ -97,7 +91,7 @@ class Scattered(Observed):
         places = self.rows, self.cols
 
         def read(factors: Factors) -> jax.Array:
-            return scan(lambda _, at: (None, _products(factors, *at)), None, places, self.used)[1]
+            return scan(lambda _, at: (None, factors.entries(*at)), None, places, self.used)[1]
 
         if not self.skips_unused:
             return read(factors)

@@ -61,6 +61,11 @@ def resized(array: np.ndarray, size: int) -> np.ndarray:
     return result
 
 
+def room(count: int, least: int) -> int:
+    """Return a power of two above `count`, so that growing seldom compiles again."""
+    return max(2 ** count.bit_length(), least)
+
+
 _ENDS = np.cumsum([table.size for table in pack(_LIKE)]).tolist()
 
 
@@ -111,7 +116,7 @@ def play_chunk(
         user_places.astype(np.int32),
         item_places.astype(np.int32),
         ratings,
-        ratings == ratings,
+        np.ones(count, bool),
     )
     batches = tuple(resized(column, size).reshape(-1, batch_size) for column in columns)
     new, predictions = jax.device_get(
@@ -150,9 +155,11 @@ def replayed(tables: Tables, memory: tuple[np.ndarray, ...], low_rank: bool) -> 
     The arrays are padded to sizes that start large and grow fourfold, so it seldom compiles.
     """
     height, width, stored = int(memory[0].max()) + 1, int(memory[1].max()) + 1, len(memory[0])
-    rows = _room(max(height, width), 2**14)
+    rows = _fourfold(max(height, width), 2**14)
     own = resized(tables.users[:height], rows), resized(tables.items[:width], rows), tables.shared
-    blocks: Any = (resized(column, _room(stored, 2**17)).reshape(-1, BLOCK) for column in memory)
+    blocks: Any = (
+        resized(column, _fourfold(stored, 2**17)).reshape(-1, BLOCK) for column in memory
+    )
     new = jax.device_get(_replay(Tables(*own), replay.Memory(*blocks), np.int32(stored), low_rank))
     return Tables(
         np.vstack([new.users[:height], tables.users[height:]]),
@@ -161,8 +168,8 @@ def replayed(tables: Tables, memory: tuple[np.ndarray, ...], low_rank: bool) -> 
     )
 
 
-def _room(count: int, least: int) -> int:
-    return least if count <= least else _room(count, 4 * least)
+def _fourfold(count: int, least: int) -> int:
+    return least if count <= least else _fourfold(count, 4 * least)
 
 
 @compiled

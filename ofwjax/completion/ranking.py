@@ -14,7 +14,7 @@ from jax import lax
 
 from ofwjax._compile import compiled
 from ofwjax.completion.observed import BLOCK, Scattered
-from ofwjax.completion.packed import resized
+from ofwjax.completion.packed import resized, room
 from ofwjax.linalg import noise
 from ofwjax.linalg.subspaces import singular_step
 
@@ -66,14 +66,10 @@ def fit(users: np.ndarray, items: np.ndarray, rank: int) -> Affinities:
     if not rank:
         return Affinities(np.zeros((size, 0)), scales[1], np.zeros(len(SPANS)))
     columns = (scales[0][users] * scales[1][items]).astype(np.float32), users, items
-    blocks = [resized(x[once], _room(len(once), BLOCK)).reshape(-1, BLOCK) for x in columns]
-    shape = _room(len(counts[0]), RANK), _room(size, RANK)
+    blocks = [resized(x[once], room(len(once), BLOCK)).reshape(-1, BLOCK) for x in columns]
+    shape = room(len(counts[0]), RANK), room(size, RANK)
     vectors = np.asarray(_leading(blocks, np.int32(-(-len(once) // BLOCK)), shape))[:size, :rank]
     return Affinities(vectors, scales[1], _mix(users, items, vectors * scales[1][:, None]))
-
-
-def _room(count: int, least: int) -> int:
-    return max(2 ** count.bit_length(), least)
 
 
 class _Matrix(NamedTuple):

@@ -32,7 +32,9 @@ class Factors(NamedTuple):
 
     def entries(self, rows: jax.Array, cols: jax.Array) -> jax.Array:
         """Return the entries at these indices, which must be in range."""
-        return (take(self.left, rows) * take(self.right, cols)).sum(-1)
+        terms = take(self.left, rows) * take(self.right, cols)
+        # On a CPU a product with ones is quicker than a sum.
+        return matmul(terms, jnp.ones(terms.shape[-1], terms.dtype))
 
     def svd(self) -> tuple[jax.Array, jax.Array, jax.Array]:
         """Return `u, s, v`, for which the matrix is `(u * s) @ v.T`."""

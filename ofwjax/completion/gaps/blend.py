@@ -5,7 +5,7 @@ if it had been silent since. Each series' coefficients are pulled toward those o
 """
 
 from functools import reduce
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +18,7 @@ from ofwjax.linalg.small_systems import solve_each
 
 LAGS = (1, 2, 5, 14)  # The examples for each class of gaps are at least this old.
 _LONGEST = (1, 3, 8, jnp.inf)  # the gaps that each class covers
-_LAST_VALUE = (1.0,) + (0.0,) * 7  # the coefficients to start from
+_LAST_VALUE = np.eye(8, dtype=np.float32)[0, :, None, None]  # the coefficients to start from
 _RIDGES = (50, 100, 200, 400)  # in examples, which say less for long gaps as they overlap more
 _REACH = 0.5  # how far the blend may leave the range of its features, as a share of that range
 _LOUD = 40  # An example counts for half where its features' energy is so many squared spreads.
@@ -43,11 +43,7 @@ class Blend(NamedTuple):
         """Return the blend that repeats the last value."""
         shape, size = (len(LAGS), series), len(_LAST_VALUE)
         products = jnp.zeros(((size + 1) * (size + 2) // 2, *shape), jnp.float32)
-        return Blend(products, products[0], products[:size] + _start(2))
-
-
-def _start(axes: int) -> jax.Array:
-    return jnp.float32(_LAST_VALUE).reshape(-1, *[1] * axes)
+        return Blend(products, products[0], products[:size] + _LAST_VALUE)
 
 
 def _features(past: History, common: jax.Array, seasonal: jax.Array) -> list[jax.Array]:
@@ -110,13 +106,13 @@ def solve(blend: Blend) -> Blend:
     energy = products[size, size] + jnp.trace(products) / (10 * size)
     products *= ratio(blend.examples, energy)[None, None]
 
-    def regress(products: jax.Array, prior: jax.Array, ridge: jax.Array) -> jax.Array:
+    def regress(products: jax.Array, prior: Any, ridge: jax.Array) -> jax.Array:
         gram, moments = products[:size, :size], products[:size, size]
         ridge += 1e-6 * jnp.trace(gram) + 1e-3  # enough for single precision
         missed = moments - _times(gram, prior)
         return prior + solve_each(gram + ridge[None, None] * identity, missed[:, None])[:, 0]
 
-    pooled = regress(products.sum(-1, keepdims=True), _start(2), jnp.zeros((1, 1), jnp.float32))
+    pooled = regress(products.sum(-1, keepdims=True), _LAST_VALUE, jnp.zeros((1, 1), jnp.float32))
     less_target = jnp.concatenate([pooled, -jnp.ones_like(pooled[:1])])
     errors = _times(_times(products, less_target)[None], less_target)[0]
     ridge = jnp.float32(_RIDGES)[:, None] * ratio(jnp.maximum(errors, 0), blend.examples)

@@ -130,7 +130,7 @@ def _converted(path: Path, text: pd.DataFrame, names: list) -> pd.DataFrame:
     others = (~gaps & ~numbers).reshape(shape)
     is_series = others.sum(1) <= numbers.reshape(shape).sum(1)
     # A column with no name is a data frame's index.
-    is_series &= [not headers.is_time(n) and (k or n != "") != 0 for k, n in enumerate(names)]
+    is_series &= [not headers.is_time(n) and (k > 0 or n != "") for k, n in enumerate(names)]
 
     def refuse(bad: np.ndarray, cause: str) -> None:
         if (bad := bad.reshape(shape) & is_series[:, None]).any():
