@@ -17,7 +17,7 @@ import pandas as pd  # noqa: E402
 from benchmarks import harness, report  # noqa: E402
 
 SUITES = ["horizons", "interfaces", "structured", "calls", "oracles", "adaptive", "regret"]
-SUITES += ["solve", "sweeps", "completion", "video"]
+SUITES += ["solve", "sweeps", "completion", "video", "training"]
 
 
 def main():

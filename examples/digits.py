@@ -1,8 +1,8 @@
-"""A Flax network with a constraint on each layer, beside Adam, on scikit-learn's digits.
+"""A convolutional network on scikit-learn's digits, by Scion, by chosen constraints and by Adam.
 
     python examples/digits.py
 
-Every kernel stays in a ball whose radius comes from its initial weights; Adam trains the biases.
+Under "Frank-Wolfe", each kernel stays in a ball set by its initial weights; Adam trains the biases.
 """
 
 import argparse
@@ -26,7 +26,7 @@ class Network(nn.Module):
     def __call__(self, images):
         features = nn.relu(nn.Conv(8, (3, 3), padding="VALID")(images[..., None]))
         hidden = nn.relu(nn.Dense(64)(features.reshape(len(images), -1)))
-        return nn.Dense(10)(hidden)
+        return nn.Dense(10, name="head")(hidden)
 
 
 def loss(params, batch):
@@ -35,24 +35,33 @@ def loss(params, batch):
     return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
 
 
-def compare(rounds=1000, seed=0):
-    """Each optimiser's test accuracy, and each kernel's final norm as a share of its radius."""
+def problem(rounds, seed):
+    """The loss, the initial weights, the batches and the test set."""
     digits = load_digits()
     images, test_images, labels, test_labels = train_test_split(
         np.float32(digits.images / 16), digits.target, random_state=seed, stratify=digits.target
     )
     batches = np.random.default_rng(seed).integers(len(labels), size=(rounds, BATCH_SIZE))
     params = jax.jit(Network().init)(jax.random.key(seed), images[:1])["params"]
+    return loss, params, (images[batches], labels[batches]), (test_images, test_labels)
 
+
+def compare(rounds=1000, seed=0):
+    """Each optimiser's test accuracy, and each kernel's final norm as a share of its radius."""
+    _, params, batches, (test_images, test_labels) = problem(rounds, seed)
     domains = layers.balls_around(params, sets.ColumnNormBall, factor=2.0)
     step_size = optax.linear_schedule(0.02, 0.0, rounds)
     adam = optax.adam(optax.linear_schedule(1e-2, 0.0, rounds))
     method = partial(ofwjax.ofw_inexact, step_size=step_size, rho=0.1)
-    optimisers = {"Adam": adam, "Frank-Wolfe": layers.constrain(domains, method, adam)}
+    optimisers = {
+        "Adam": adam,
+        "Frank-Wolfe": layers.constrain(domains, method, adam),
+        "Scion": ofwjax.scion(horizon=rounds, outputs=("head",)),
+    }
 
     accuracies, trained = {}, {}
     for name, opt in optimisers.items():
-        trained[name] = ofwjax.run(opt, loss, params, (images[batches], labels[batches])).params
+        trained[name] = ofwjax.run(opt, loss, params, batches).params
         logits = jax.jit(Network().apply)({"params": trained[name]}, test_images)
         accuracies[name] = np.mean(np.argmax(logits, 1) == test_labels)
     balls = {name: layer["kernel"] for name, layer in domains.items()}

@@ -14,6 +14,7 @@ from ofwjax.structured.low_rank import LowRank
 
 if TYPE_CHECKING:
     from ofwjax import background, completion, layers, plots, regret
+    from ofwjax.layers.scion import scion
     from ofwjax.offline.solution import Solution
     from ofwjax.offline.solve import solve
     from ofwjax.runners.checkpoint import Checkpoint, CheckpointError
@@ -45,6 +46,7 @@ __all__ = [
     "regret",
     "run",
     "run_stream",
+    "scion",
     "sets",
     "solve",
     "sweep",
@@ -59,6 +61,7 @@ __getattr__, __dir__ = on_first_use(
         "Solution": "offline.solution",
         "SweepResult": "runners.sweep_result",
         "run_stream": "runners.stream",
+        "scion": "layers.scion",
         "solve": "offline.solve",
         "sweep": "runners.sweep",
     },

@@ -14,6 +14,7 @@ type Scalar = Any  # a Python number, or a 0-d array that may be traced
 
 
 _WIDE = (np.float64, np.complex64, np.complex128)
+_BOXED = (jax.tree_util.GetAttrKey("value"),)
 
 
 def static(**options: Any) -> Any:
@@ -58,6 +59,34 @@ def is_traced(tree: PyTree) -> bool:
 def is_same(a: PyTree, b: PyTree) -> bool:
     """Whether two trees have the very same objects as their leaves."""
     return list(map(id, jax.tree.leaves(a))) == list(map(id, jax.tree.leaves(b)))
+
+
+def children(node: PyTree) -> list[tuple[jax.tree_util.KeyPath, Any]]:
+    """The nodes one level down, with their keys. A leaf is its own child, with no key."""
+    return jax.tree.leaves_with_path(node, is_leaf=lambda other: other is not node)
+
+
+def path_of(keys: jax.tree_util.KeyPath) -> str:
+    """A leaf's keys joined by "/", without the attribute in which a box holds it."""
+    return jax.tree_util.keystr(
+        keys[:-1] if keys[-1:] == _BOXED else keys, simple=True, separator="/"
+    )
+
+
+def unboxed(tree: PyTree, keep: Callable[[Any], bool] = lambda node: False) -> PyTree:
+    """The tree, with each box replaced by its contents, outside the nodes to `keep`.
+
+    A box is a node with one child, `value`. Flax NNX gives `init` its params in such boxes, and
+    `update` the same params without them.
+    """
+
+    def is_box(node: PyTree) -> bool:
+        return not keep(node) and [keys for keys, _ in children(node)] == [_BOXED]
+
+    def contents(node: PyTree) -> PyTree:
+        return children(node)[0][1] if is_box(node) else node
+
+    return jax.tree.map(contents, tree, is_leaf=lambda node: keep(node) or is_box(node))
 
 
 def is_key(leaf: Any) -> bool:

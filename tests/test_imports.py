@@ -6,7 +6,7 @@ from pathlib import Path
 
 PACKAGE = Path(__file__).parent.parent / "ofwjax"
 LAYERS = [
-    "_checks _compile _context _lazy _output _scan _tree _xla",
+    "_checks _compile _context _lazy _output _scan _sharding _tree _xla",
     "linalg",
     "structured",
     "sets",

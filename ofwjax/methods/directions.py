@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple, Protocol
 
 import jax
+import jax.numpy as jnp
 
 from ofwjax._tree import PyTree, is_traced, pytree_class, real_like, static, wide_zeros
 from ofwjax.linalg.products import multiply
@@ -51,16 +52,27 @@ class Average:
     Attributes:
         rho: The weight of the new gradient.
         memory: How d is kept for `LowRank` params.
+        dtype: That in which d is stored for real arrays. By default theirs, and at least float32.
     """
 
     rho: Rate
     memory: Memory = static(default=Memory())
+    dtype: Any = static(default=None)
     takes_low_rank = True
+
+    def __post_init__(self) -> None:
+        if self.dtype is not None and not jnp.issubdtype(self.dtype, jnp.floating):
+            raise TypeError(f"dtype must be floating, such as jnp.bfloat16; got {self.dtype!r}.")
+
+    def _stored(self, d: PyTree) -> PyTree:
+        if self.dtype is None or isinstance(d, Terms) or jnp.iscomplexobj(d):
+            return d
+        return d.astype(self.dtype)
 
     def init(self, params: PyTree) -> AverageState:
         def zeros(x: PyTree) -> PyTree:
             if not is_low_rank(x):
-                return wide_zeros(x)
+                return self._stored(wide_zeros(x))
             known = not callable(self.rho) and not is_traced(self.rho)
             batches = self.memory.batches or (self.memory.batches_for(self.rho) if known else 0)
             return Terms.zeros(x.shape, x.dtype, batches)
@@ -74,8 +86,8 @@ class Average:
             rho = real_like(rate_at(self.rho, count), g)
             if is_low_rank(x):
                 return self.memory.blend(d, g.terms, rho, x)
-            return multiply(d, 1 - rho) + multiply(g, rho)
+            return multiply(d.astype(g.dtype), 1 - rho) + multiply(g, rho)
 
         average = each_leaf(blend, params, state.averaged_gradient, gradient)
         direction = each_leaf(lambda x, d: d.operator() if is_low_rank(x) else d, params, average)
-        return direction, AverageState(average)
+        return direction, AverageState(each_leaf(lambda _, d: self._stored(d), params, average))

@@ -10,6 +10,7 @@ from jax.tree_util import Partial
 
 from ofwjax._checks import check_floating
 from ofwjax._compile import compiled
+from ofwjax._sharding import with_auto_axes
 from ofwjax._tree import PyTree, is_traced, working_dtype
 from ofwjax.linalg.operators import Operator
 from ofwjax.methods.probe import Probe
@@ -42,6 +43,11 @@ def transformation(method: Method) -> optax.GradientTransformationExtraArgs:
 def is_unwrapped(opt: optax.GradientTransformation) -> bool:
     """Return whether `transformation` made this optimiser, and nothing has wrapped it since."""
     return getattr(opt.update, "func", None) is _update
+
+
+def method_of(opt: optax.GradientTransformation) -> Method | None:
+    """Return the method of an optimiser that `is_unwrapped`, or else None."""
+    return opt.update.args[0] if is_unwrapped(opt) else None  # type: ignore[attr-defined]
 
 
 @compiled
@@ -85,14 +91,7 @@ def check_low_rank_factors(domain: Set, params: PyTree) -> None:
 
 def refuse_start(domain: Set, params: PyTree) -> NoReturn:
     """Raise the error for params that the domain does not contain."""
-    try:
-        reason = f"its violation is {float(domain.violation(params)):.6g}"
-    except NotImplementedError:
-        reason = "it is not finite"
-    raise ValueError(
-        f"The start is outside the domain: {reason}. Start from a feasible point, such as "
-        "domain.start(params)."
-    )
+    raise ValueError(f"The start is outside the domain: {domain.explain_outside(params)}")
 
 
 def _update(
@@ -106,8 +105,12 @@ def _update(
     if "value_fn" in extra:
         extra["value_fn"] = bind_value_fn(extra["value_fn"], updates, extra)
     gradient = each_leaf(_checked_gradient, params, updates)
+
+    def update(*arguments: PyTree) -> tuple[PyTree, Any]:
+        return call_with_extra(method.update, arguments, extra)
+
     with jax.named_scope(type(method).__name__):
-        return call_with_extra(method.update, (gradient, state, params), extra)
+        return with_auto_axes(update, gradient, state, params, like=(params, state))
 
 
 def _checked_gradient(x: PyTree, gradient: Any) -> PyTree:

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import optax
 from jax import lax
 
+from ofwjax._sharding import with_auto_axes
 from ofwjax._tree import PyTree, Scalar, cast_like, pytree_class, real_like, widen
 from ofwjax.linalg.products import multiply
 from ofwjax.linalg.trees import add
@@ -83,7 +84,9 @@ class FrankWolfe:
 
     def init(self, params: PyTree) -> FrankWolfeState:
         fine_steps = bool(getattr(self.step, "fine_steps", None))
-        return init_state(self.domain, params, self.direction.init(params), fine_steps)
+        state = init_state(self.domain, params, self.direction.init(params), fine_steps)
+        saves_memory = getattr(self.direction, "dtype", None) is not None
+        return state._replace(remainder=None) if saves_memory else state
 
     def update(
         self, gradient: PyTree, state: FrankWolfeState, params: PyTree, **extra: Any
@@ -133,8 +136,9 @@ def init_state(
 ) -> FrankWolfeState:
     """Return the state before the first round."""
     zero, filled = jnp.zeros((), jnp.int32), bool(jax.tree.leaves(params))
-    is_valid = domain.contains(lax.stop_gradient(params)) if filled else jnp.bool_(True)
-    state = FrankWolfeState(zero, direction_state, domain.init_oracle(params), is_valid, zero)
+    is_valid = with_auto_axes(domain.contains, lax.stop_gradient(params)) if filled else True
+    oracle_state = with_auto_axes(domain.init_oracle, params)
+    state = FrankWolfeState(zero, direction_state, oracle_state, jnp.asarray(is_valid, bool), zero)
     if holds_low_rank(params):
         return state
     fine_steps = fine_steps or domain.may_be_distant()
@@ -179,6 +183,8 @@ def apply_step(
         exact = multiply(fw_direction, size)
         if state.remainder is not None:
             return exact
+        if jnp.finfo(x.dtype).bits < 32:
+            return rounding.at_random(exact, x, state.count)
         return cast_like(exact if coarse else rounding.dither(exact, x, size, state.count), x)
 
     parts = segment.fw_direction, segment.ends(), segment.step_mask

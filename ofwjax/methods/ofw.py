@@ -1,5 +1,7 @@
 """The two algorithms of "Projection Free Dynamic Online Learning" (Kalhan et al., ICASSP 2020)."""
 
+from typing import Any
+
 import optax
 
 from ofwjax._tree import Scalar
@@ -46,6 +48,7 @@ def ofw_inexact(
     rho: Rate | None = None,
     *,
     horizon: Scalar | None = None,
+    dtype: Any = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Online Frank-Wolfe for noisy or partial gradients (Algorithm 2 of Kalhan et al., 2020).
 
@@ -62,6 +65,8 @@ def ofw_inexact(
         step_size: A number in [0, 1], a traced value, or an optax schedule (counted from 0).
         rho: The weight of the new gradient, in (0, 1], in the same forms.
         horizon: The number of rounds T, to take the theorem's value for whichever is not given.
+        dtype: To save memory, the dtype in which d is stored. The state then holds nothing else of
+            the params' size, so a step too small for their dtype is rounded at random.
 
     Returns:
         An optax optimiser.
@@ -75,4 +80,5 @@ def ofw_inexact(
     Array([5.], dtype=float32)
     """
     step_size = choose_rate("step_size", step_size, horizon, -1 / 2)
-    return frank_wolfe(domain, Average(choose_rate("rho", rho, horizon, -1 / 3)), step_size)
+    average = Average(choose_rate("rho", rho, horizon, -1 / 3), dtype=dtype)
+    return frank_wolfe(domain, average, step_size)

@@ -12,11 +12,13 @@ import numpy as np
 from jax import lax
 
 from ofwjax._tree import PyTree, wide_zeros, widen
+from ofwjax.linalg import noise
 from ofwjax.linalg.trees import add
 from ofwjax.methods.rates import Rate
 
 # Below this step, float32 can stall more than 1e-4 of the radius away from a vertex.
 FINE_STEP = 5e-4
+_GOLDEN = np.uint32(0x9E3779B9)  # 2^32 over the golden ratio
 
 
 def is_fine(step_size: Rate) -> bool | None:
@@ -46,7 +48,7 @@ def dither(move: jax.Array, x: jax.Array, step_size: jax.Array, count: jax.Array
     """
     if x.dtype != jnp.float32:
         return move
-    phase = count.astype(jnp.uint32) * np.uint32(0x9E3779B9) >> 8
+    phase = count.astype(jnp.uint32) * _GOLDEN >> 8
     share = phase.astype(jnp.int32).astype(jnp.float32) * 2.0**-24 - 0.5
     share = jnp.where(step_size < FINE_STEP, share, 0) * 2.0**-23
     exponent = lax.bitcast_convert_type(lax.stop_gradient(x), jnp.int32) & 0x7F800000
@@ -54,6 +56,21 @@ def dither(move: jax.Array, x: jax.Array, step_size: jax.Array, count: jax.Array
     # Below a power of two the spacing halves, so an offset that reversed the move could trap it.
     # The factor keeps the product from underflowing, and costs less than taking a sign.
     return move + jnp.where((move + offset) * (move * 2.0**100) > 0, offset, 0)
+
+
+def at_random(move: jax.Array, x: jax.Array, count: jax.Array) -> jax.Array:
+    """The move to one of the two numbers of x's narrow dtype around `x + move`, without bias.
+
+    Each entry's offset is a hash of the round and its own bits. A shared one would round all
+    entries the same way, and add a matrix of large spectral norm.
+    """
+    wide = x.astype(jnp.float32)
+    target = lax.stop_gradient(wide + move)
+    bits = lax.bitcast_convert_type(target, jnp.uint32)
+    dropped = 23 - jnp.finfo(x.dtype).nmant
+    offset = noise.mix(bits + count.astype(jnp.uint32) * _GOLDEN) >> (32 - dropped)
+    rounded = lax.bitcast_convert_type((bits + offset) >> dropped << dropped, jnp.float32)
+    return (move + lax.stop_gradient(rounded - wide - move)).astype(x.dtype)
 
 
 def lost_in_rounding(move: jax.Array, x: jax.Array) -> jax.Array:

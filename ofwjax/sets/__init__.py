@@ -8,6 +8,7 @@ from ofwjax.sets.combinators import Affine, Domain, EachLeaf, Product, as_set
 from ofwjax.sets.convex_hull import ConvexHull
 from ofwjax.sets.custom import Custom
 from ofwjax.sets.dag_paths import DagPaths
+from ofwjax.sets.each_matrix import EachMatrix
 from ofwjax.sets.ellipsoid import Ellipsoid
 from ofwjax.sets.fantope import Fantope
 from ofwjax.sets.nuclear import NuclearBall
@@ -30,6 +31,7 @@ __all__ = [
     "DagPaths",
     "Domain",
     "EachLeaf",
+    "EachMatrix",
     "Ellipsoid",
     "Fantope",
     "GroupL1Ball",

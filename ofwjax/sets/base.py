@@ -40,6 +40,7 @@ _SHORTCUTS = {
     "has_projection": ["lmo", "project"],
     "projects_cheaply": ["lmo", "project"],
     "contains": ["violation", "norm"],
+    "vectorises": ["lmo", "oracle"],
     "takes_low_rank": ["lmo", "oracle", "violation", "norm"],
 }
 
@@ -56,6 +57,7 @@ class Set(abc.ABC):
     """A compact convex set. A subclass needs only `lmo`."""
 
     takes_low_rank = False  # whether the params may be a `LowRank`
+    vectorises = False  # whether to batch the oracle over arrays of the same shape
 
     def __init_subclass__(cls, **options: Any) -> None:
         """A subclass that redefines its set does not inherit this library's shortcuts for it."""
@@ -118,6 +120,14 @@ class Set(abc.ABC):
             return jnp.isfinite(violation) & (violation <= slack(x) * extent)
         except NotImplementedError:
             return jnp.isfinite(max_magnitude(x))
+
+    def explain_outside(self, x: PyTree) -> str:
+        """Why the set does not contain `x`, and the remedy."""
+        try:
+            reason = f"its violation is {float(self.violation(x)):.6g}"
+        except NotImplementedError:
+            reason = "it is not finite"
+        return f"{reason}. Start from a feasible point, such as domain.start(params)."
 
     def _extent(self, x: PyTree) -> jax.Array:
         """The size against which a violation counts as small."""

@@ -20,12 +20,14 @@ from ofwjax._tree import (
     promote,
     pytree_class,
     ravel,
+    unboxed,
     widen,
 )
 from ofwjax.linalg.products import absolute_inner, divide, inner, multiply, total
 from ofwjax.linalg.reductions import norm
 from ofwjax.sets.arguments import check_finite, one_number, shapes, spread
 from ofwjax.sets.base import OracleInfo, Set, epsilon
+from ofwjax.sets.batching import call_oracles
 from ofwjax.sets.custom import Custom
 
 
@@ -119,9 +121,10 @@ class ProductSet(Set):
         return self.each(lambda factor, part: factor.init_oracle(part), params)
 
     def oracle(self, direction: PyTree, oracle_state: PyTree) -> tuple[PyTree, PyTree, OracleInfo]:
-        answers = self.each(
-            lambda factor, *parts: _Answer(*factor.oracle(*parts)), direction, oracle_state
-        )
+        pending = self.each(lambda *call: _Call(call), direction, oracle_state)
+        calls, structure = jax.tree.flatten(pending)
+        replies = call_oracles([call.arguments for call in calls])
+        answers = jax.tree.unflatten(structure, [_Answer(*reply) for reply in replies])
         flags = (answer.info.converged for answer in jax.tree.leaves(answers))
         info = OracleInfo(
             jax.tree.map(lambda answer: answer.info.magnitude, answers),
@@ -134,6 +137,13 @@ class ProductSet(Set):
 def _combine(function: Callable[..., jax.Array], numbers: PyTree) -> jax.Array:
     """The factors' numbers reduced by `function` in a common dtype, or zero if there are none."""
     return jnp.asarray(functools.reduce(function, promote(*(jax.tree.leaves(numbers) or [0.0]))))
+
+
+@dataclasses.dataclass
+class _Call:
+    """One factor, with its parts of the direction and of the state, as a single leaf."""
+
+    arguments: tuple
 
 
 @dataclasses.dataclass
@@ -152,13 +162,14 @@ class Product(ProductSet):
     factors: PyTree
 
     def __post_init__(self) -> None:
-        leaves = jax.tree.leaves(self.factors, is_leaf=is_set)
+        factors = unboxed(self.factors, keep=lambda node: isinstance(node, Set))
+        leaves = jax.tree.leaves(factors, is_leaf=is_set)
         if not leaves or not all(is_set(leaf) and not isinstance(leaf, type) for leaf in leaves):
             raise TypeError(
                 "domain must be a set, such as sets.L1Ball(1.0), or a pytree of sets; got "
                 f"{self.factors!r}. Wrap an oracle of your own in sets.Custom."
             )
-        object.__setattr__(self, "factors", jax.tree.map(as_set, self.factors, is_leaf=is_set))
+        object.__setattr__(self, "factors", jax.tree.map(as_set, factors, is_leaf=is_set))
 
     def factors_for(self, x: PyTree) -> PyTree:
         return self.factors

@@ -179,6 +179,12 @@ SETS = {
         lambda g: lengths(g, 0).sum(),
         shape=(2, 3, 4),
     ),
+    "each_matrix": ball(
+        lambda r: sets.EachMatrix(sets.NuclearBall(r), batch_axis=1, in_axis=2),
+        lambda x: max(singular(x[:, k]).sum() for k in range(2)),
+        lambda g: sum(singular(g[:, k])[0] for k in range(2)),
+        shape=(3, 2, 4),
+    ),
     "spectraplex": semidefinite(sets.Spectraplex, min, lambda e: abs(e.sum() - 1)),
     "unit_spectraplex": semidefinite(
         sets.UnitSpectraplex, lambda e: min(e[0], 0), lambda e: e.sum() - 1, side=18

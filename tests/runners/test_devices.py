@@ -47,6 +47,27 @@ program = jax.jit(opt.update).lower(start, state, start).compile().as_text()
 assert "all-reduce" in program and "f32[64,40]" not in program, "the matrix was gathered"
 """
 
+SHARDED_NETWORK = """
+from jax.sharding import AxisType
+shapes = {"embed": (32, 16), "a": (16, 64), "b": (16, 64), "c": (4, 16, 16), "head": (16, 32)}
+draw = lambda: {k: np.float32(rng.normal(0, 0.1, s)) for k, s in (shapes | {"bias": 16}).items()}
+params, gradient = draw(), draw()
+opt = ofwjax.scion(horizon=50, inputs="embed", outputs="head")
+step = jax.jit(opt.update)
+expected, _ = step(gradient, opt.init(params), params)
+for kind in AxisType.Auto, AxisType.Explicit:
+    mesh = jax.make_mesh((2, 2), ("x", "y"), (kind, kind))
+    put = lambda x: jax.device_put(x, NamedSharding(mesh, P(*("x", "y")[: x.ndim])))
+    sharded, slope = jax.tree.map(put, (params, gradient))
+    with jax.set_mesh(mesh):
+        updates, state = step(slope, opt.init(sharded), sharded)
+    for tree in updates, optax.tree.get(state, "averaged_gradient"):
+        for name, x in sharded.items():
+            assert tree[name].sharding.is_equivalent_to(x.sharding, x.ndim), (kind, name)
+    for name in params:
+        np.testing.assert_allclose(updates[name], expected[name], atol=1e-4)
+"""
+
 TWO_PROCESSES = """
 import sys
 jax.distributed.initialize(sys.argv[1], 2, int(sys.argv[2]), coordinator_bind_address=sys.argv[1])
@@ -76,6 +97,11 @@ def finish(*processes):
 @pytest.mark.slow
 def test_sweeps_spread_and_matrices_stay_sharded_on_four_devices():
     finish(start(ONE_PROCESS, 4))
+
+
+@pytest.mark.slow
+def test_scion_keeps_a_network_sharded():
+    finish(start(SHARDED_NETWORK, 4))
 
 
 @pytest.mark.slow

@@ -1,4 +1,4 @@
-"""Training a network with a constraint on each layer."""
+"""Constraints of the user's choice on some layers of a network, and steps that suit them."""
 
 from collections.abc import Callable
 from typing import Any, Literal
@@ -8,7 +8,17 @@ import jax.numpy as jnp
 import optax
 
 from ofwjax._checks import check_range
-from ofwjax._tree import PyTree, Scalar, as_float, is_traced, pytree_class, static, widen
+from ofwjax._tree import (
+    PyTree,
+    Scalar,
+    as_float,
+    is_traced,
+    path_of,
+    pytree_class,
+    static,
+    unboxed,
+    widen,
+)
 from ofwjax.linalg.trees import tree_norm
 from ofwjax.methods.directions import Average
 from ofwjax.methods.kernel import frank_wolfe
@@ -47,7 +57,7 @@ def balls_around(
         raise TypeError(f"ball must make a norm ball, such as sets.L2Ball; got {unit_ball!r}.")
 
     def around(keys: jax.tree_util.KeyPath, leaf: jax.Array) -> Ball | None:
-        path = jax.tree_util.keystr(keys, simple=True, separator="/")
+        path = path_of(keys)
         if not where(path, leaf):
             return None
         length = unit_ball.norm(widen(leaf))
@@ -58,7 +68,7 @@ def balls_around(
             )
         return ball(factor * length)
 
-    return jax.tree.map_with_path(around, params)
+    return jax.tree.map_with_path(around, unboxed(params))
 
 
 def constrain(
