@@ -19,9 +19,9 @@ from ofwjax.sets import SpectralBall
 
 # The default radii are these times the square root of the horizon, and the default step size peaks
 # at PEAK / horizon. So a round's move shrinks as one over that root, as in the theorem.
-RADII = {"input": 0.5, "hidden": 0.5, "output": 4.0, "vector": 0.2}
-PEAK = 2.0
-WARM_UP, COOL_DOWN = 0.05, 0.7  # shares of the horizon
+RADII = {"input": 0.5, "hidden": 1.0, "output": 3.5, "vector": 0.125}
+PEAK = 1.5
+WARM_UP, COOL_DOWN = 0.05, 0.5  # shares of the horizon
 
 
 def scion(
@@ -57,7 +57,7 @@ def scion(
         horizon: The number of training steps.
         inputs: Names of the layers that read the data. A name matches a part of a leaf's path.
         outputs: Names of the layers that give the predictions.
-        step_size: A number in [0, 1] or a schedule. By default it rises to 2 / horizon, stays
+        step_size: A number in [0, 1] or a schedule. By default it rises to 1.5 / horizon, stays
             there, and falls to nearly zero at the horizon.
         rho: The weight of the new gradient, as a number in (0, 1] or a schedule.
         radii: A number or a schedule for any of the four roles. A default radius grows as the root
@@ -97,7 +97,7 @@ def scion(
 def trapezoid(horizon: Scalar, peak: Scalar) -> optax.Schedule:
     """Return the schedule of `scion`'s step size, with this peak.
 
-    It rises over the first 5% of the horizon, and falls over the last 70%. Past the horizon it
+    It rises over the first 5% of the horizon, and falls over the second half. Past the horizon it
     keeps its last value.
     """
     return Partial(_trapezoid, check_horizon(horizon), peak)

@@ -96,8 +96,8 @@ def test_bfloat16_params_take_steps_far_below_their_spacing():
 
 
 def test_the_default_step_is_positive_to_the_horizon_and_beyond():
-    steps = layers.trapezoid(100, 0.5)(jnp.array([0, 4, 30, 65, 99, 500]))
-    assert_allclose(steps, [0.1, 0.5, 0.5, 0.25, 0.5 / 70, 0.5 / 70], rtol=1e-5)
+    steps = layers.trapezoid(100, 0.5)(jnp.array([0, 4, 50, 75, 99, 500]))
+    assert_allclose(steps, [0.1, 0.5, 0.5, 0.25, 0.01, 0.01], rtol=1e-5)
 
 
 @pytest.mark.parametrize(
