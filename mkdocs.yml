@@ -19,6 +19,7 @@ nav:
   - Which method: which-method.md
   - Which set: sets.md
   - optax recipes: optax.md
+  - Training networks: networks.md
   - Sweeps, streams and devices: sweeps.md
   - Matrices too large to form: low-rank.md
   - Solving one problem: solve.md

@@ -24,7 +24,7 @@ def compare(name, problem, steps, **names):
         _, seconds, losses = np.transpose(ends)
         spread = f"{losses.min():.3f} to {losses.max():.3f}"
         print(
-            f"| {name} | {label} | {horizon} | {losses.mean():.3f} | {spread} | {seconds.min():.2f} |",
+            f"| {name} | {label} | {horizon} | {losses.mean():.3f} | {spread} | {min(seconds):.2f}",
             flush=True,
         )
         return losses.mean()

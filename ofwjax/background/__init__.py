@@ -1,4 +1,4 @@
-"""Causal background extraction from a fixed camera's video."""
+"""Background extraction from a fixed camera's video."""
 
 from ofwjax.background.extractor import Extraction, Extractor, extract
 from ofwjax.background.masks import Score, clean_up, score

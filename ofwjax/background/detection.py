@@ -1,124 +1,130 @@
-"""One frame's round: fit its lighting, mark what moves, and learn when a window is full."""
+"""One frame's round: align the background, fit its light, mark what differs, and learn."""
 
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
-from ofwjax._scan import only_if, scan, unfused
-from ofwjax.background.learning import (
-    PERIOD,
-    RANK,
-    WINDOW,
-    Model,
-    Window,
-    learn,
-    mean_square,
-    render,
-)
-from ofwjax.background.masks import clean_up
-from ofwjax.linalg.products import matmul
+from ofwjax._scan import only_if, scan
+from ofwjax.background import alignment, learning, lighting, marking, resolution, still
+from ofwjax.background.grid import apart, average, pool, real
+from ofwjax.background.lighting import Light
+from ofwjax.background.still import Frame
+from ofwjax.linalg import noise
 
-_PROBES = 1024  # values of a frame that its lighting is fitted on
-_FLOOR = 0.25  # of the threshold, in standard deviations of the scene
-_SIGMAS = 4.0  # times the pixel's usual distance from the background
-_FRAME_SIGMAS = 4.0  # times this frame's typical error
+_SHAKEN = 1.5  # times the usual error, from which the camera may have moved
+_OUTLIER = 10.0  # grey levels, past which an error counts no more
+_ALERT = 50  # frames for which a camera that has moved is watched
+
+
+class Settings(NamedTuple):
+    """What a user's options come to. `scale` is the side of the model's pixels."""
+
+    fraction: float
+    sensitivity: float
+    scale: int
 
 
 class State(NamedTuple):
-    model: Model
-    window: Window
+    """What passes from one frame to the next.
+
+    Attributes:
+        marked: The share of each cell that the last mask marked.
+        usual_error: The frames' typical error, over the last few dozen.
+        alert: The frames for which the camera's shift is still to be measured.
+    """
+
+    still: Frame
+    patterns: lighting.Patterns
+    light: Light
+    history: learning.History
+    marked: jax.Array
+    usual_error: jax.Array
+    alert: jax.Array
     seen: jax.Array
 
 
-def first_state(frame: jax.Array, fraction: float) -> State:
-    """Take the whole first frame for the background, whatever `fraction` is learned from later."""
-    image = jnp.moveaxis(frame, -1, 0).astype(jnp.float32)
-    level = jnp.sqrt(jnp.mean(image**2))
-    blank = jnp.zeros(image.shape[1:], jnp.float32)
-    model = Model(
-        jnp.zeros((RANK, *image.shape), jnp.float32).at[0].set(image / jnp.maximum(level, 1e-3)),
-        jnp.zeros(RANK + 1, jnp.float32).at[0].set(level),
-        jnp.zeros((RANK, RANK), jnp.float32),
-        blank + 3,
-        blank,
-    )
-    window = Window(
-        jnp.zeros((WINDOW, *image.shape), jnp.uint8),
-        jnp.zeros((WINDOW, *blank.shape), bool),
-        jnp.zeros((WINDOW, RANK + 1), jnp.float32),
-    )
-    return State(model, window, jnp.int32(0))
+def first_state(settings: Settings, frame: jax.Array) -> State:
+    """Take the whole first frame for the background."""
+    first = jax.tree.map(real, Frame.of(frame, settings.scale))
+    parts = *lighting.start(first.cells), learning.start(first.cells)
+    return State(first, *parts, 0 * first.cells[0], real(0), jnp.int32(0), jnp.int32(0))
 
 
-def _probes(images: jax.Array) -> jax.Array:
-    """Evenly scattered values of images (..., channels, height, width)."""
-    shape = images.shape[-3:]
-    positions = np.sort(np.arange(_PROBES) * 0.6180339887 % 1 * np.prod(shape)).astype(np.int32)
-    return images[..., *np.unravel_index(positions, shape)].astype(jnp.float32)
-
-
-def _fit_lighting(model: Model, basis: jax.Array, values: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The frame's coefficients, by reweighted least squares, and its typical error."""
-    design = jnp.concatenate([basis, jnp.ones((1, _PROBES), jnp.float32)])
-    # A direction that has hardly been used may hardly change, whatever a passing object suggests.
-    ridge = jnp.diag(jnp.append(1e-3 + 100 / (jnp.diag(model.moments) + 1), 1e-1).at[0].set(1e-3))
-
-    def refit(_: int, fit: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        error = values - matmul(fit[0], design)
-        typical = jnp.exp(jnp.log(jnp.abs(error) + 0.5).mean())  # barely moved by outliers
-        weighted = design / (1 + (error[None] / (3 * typical)) ** 2) ** 2
-        gram = (weighted[:, None] * design[None]).sum(-1)
-        return fit[0] + jnp.linalg.solve(gram + ridge, matmul(weighted, error)), typical
-
-    return lax.fori_loop(0, 3, refit, (model.coefficients, jnp.float32(0)))
+def settled(state: State) -> State:
+    """The state at the start of a second pass, which trusts the background of the first."""
+    return state._replace(history=learning.settled(state.history))
 
 
 def play_frames(
-    fraction: float, state: State, frames: jax.Array, stop: jax.Array
+    settings: Settings, state: State, frames: jax.Array, stop: jax.Array
 ) -> tuple[State, jax.Array]:
     """The masks of the first `stop` frames of (frames, height, width, channels)."""
 
-    def play(state: State, frame: jax.Array) -> tuple[State, jax.Array]:
-        model, window, seen = state
-        true, slot = seen >= 0, seen % PERIOD * WINDOW // PERIOD
-        channels = unfused(lambda: [frame[..., c] for c in range(frame.shape[-1])], true)
-        frames = window.frames
-        for c, channel in enumerate(channels):
-            frames = lax.dynamic_update_slice(
-                frames, channel[None, None], (slot, *jnp.int32([c, 0, 0]))
-            )
-
-        basis, values = _probes(model.basis), _probes(jnp.moveaxis(frame, -1, 0))
-        coefficients, typical = _fit_lighting(model, basis, values)
-        floor = jnp.maximum(_FLOOR * render(basis, coefficients).std(), _FRAME_SIGMAS * typical)
-
-        def differs() -> jax.Array:
-            errors = (
-                x.astype(jnp.float32) - render(model.basis[:, c], coefficients)
-                for c, x in enumerate(channels)
-            )
-            threshold = jnp.maximum(floor, _SIGMAS * model.noise)
-            return mean_square(errors) > threshold**2
-
-        mask = clean_up(unfused(differs, true))
-        window = Window(
-            frames,
-            lax.dynamic_update_index_in_dim(window.masks, mask, slot, 0),
-            lax.dynamic_update_index_in_dim(window.coefficients, coefficients, slot, 0),
-        )
-        model = only_if(
-            (seen + 1) % PERIOD == 0,
-            lambda model: learn(model, window, seen + 1, fraction),
-            model._replace(coefficients=coefficients),
-        )
-        return State(model, window, seen + 1), mask
+    def play(state: State, given: jax.Array) -> tuple[State, jax.Array]:
+        frame = Frame.of(given, settings.scale)
+        state = _follow_camera(state, frame)
+        cells = state.still.cells, frame.cells
+        light, error = lighting.refit(state.light, state.patterns.images, *cells, state.marked)
+        shading = apart(lambda: light.shading(state.patterns.images), frame.cells)
+        background = light.gains * state.still.cells + shading
+        limits = marking.thresholds(state.history.noise, error, average(background), state.marked)
+        lit = still.Background.of(state.still, light, shading)
+        mask = marking.mark(frame, lit, limits / settings.sensitivity)
+        state = state._replace(light=light, marked=pool(mask), seen=state.seen + 1)
+        mask = resolution.enlarge(mask, settings.scale)[: len(given), : given.shape[1]]
+        return _learn(settings, state, frame, shading), mask > 0
 
     return scan(play, state, frames, stop)
 
 
+def _follow_camera(state: State, frame: Frame) -> State:
+    """Move the still picture with the camera. The search is made only when that is likely."""
+    light = state.light
+    errors = frame.cells - light.gains * state.still.cells - light.offsets
+    error = jnp.sum(jnp.minimum(abs(average(errors)), _OUTLIER) * (1 - state.marked))
+    error /= jnp.sum(1 - state.marked) + 1
+    shift = lax.cond(
+        (state.alert > 0) | (error > _SHAKEN * state.usual_error + 0.1),
+        lambda: alignment.find_shift(
+            average(map(real, frame.pixels)), light.gains.mean() * average(state.still.pixels)
+        ),
+        lambda: jnp.zeros(2, jnp.int32),
+    )
+    pace = jnp.maximum(1 / real(state.seen + 1), 0.05)
+    return state._replace(
+        still=only_if(shift.any(), lambda old: still.moved(old, frame, light, shift), state.still),
+        usual_error=state.usual_error + pace * (error - state.usual_error),
+        alert=jnp.where(shift.any(), _ALERT, jnp.maximum(state.alert - 1, 0)),
+    )
+
+
+def _learn(settings: Settings, state: State, frame: Frame, shading: jax.Array) -> State:
+    """Update the still picture and the patterns of light, each when its turn has come."""
+    light, marked, seen = state.light, state.marked, state.seen
+
+    def sampled() -> jax.Array:
+        return noise.uniform(seen, marked.shape) < settings.fraction
+
+    def learn_still(pair: tuple[Frame, learning.History]) -> tuple[Frame, learning.History]:
+        picture, history = pair
+        distances = still.Background.of(picture, light, shading).distances(frame)
+        view = learning.View(frame.cells, light.gains * picture.cells + shading, distances, marked)
+        history, share = apart(lambda: learning.update(history, view, seen, sampled()), distances)
+        return still.learn(picture, frame, light, shading, share), history
+
+    def learn_patterns(pair: tuple[lighting.Patterns, Light]) -> tuple[lighting.Patterns, Light]:
+        differences = frame.cells - light.gains * picture.cells - light.offsets
+        patterns = lighting.learn(pair[0], differences, sampled() & (marked == 0))
+        return patterns, light._replace(weights=0 * light.weights)
+
+    pair = state.still, state.history
+    picture, history = only_if(seen % learning.PERIOD == 0, learn_still, pair)
+    patterns, after = only_if(seen % lighting.PERIOD == 3, learn_patterns, (state.patterns, light))
+    return state._replace(still=picture, patterns=patterns, light=after, history=history)
+
+
 def background(state: State) -> jax.Array:
-    """The last frame's background, as (channels, height, width)."""
-    return render(state.model.basis, state.model.coefficients)
+    """The last frame's background, as (channels, height, width), to a whole number of cells."""
+    return still.picture(state.still, state.light, state.light.shading(state.patterns.images))

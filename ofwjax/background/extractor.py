@@ -2,6 +2,8 @@
 
 import functools
 import itertools
+import math
+from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import Any, Literal, NamedTuple
 
@@ -9,11 +11,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ofwjax._checks import check_range
+from ofwjax._checks import check_count, check_range
 from ofwjax._compile import compiled
-from ofwjax.background import detection, talk
+from ofwjax.background import detection, resolution, talk
 from ofwjax.background.levels import Levels
-from ofwjax.runners.chunks import play_chunk, rounds_per_chunk, scan_chunks
+from ofwjax.background.masks import without_small_objects
+from ofwjax.runners.chunks import Played, grouped, play_chunk, rounds_per_chunk, scan_chunks
 
 MAX_PIXELS = 2**25  # 8K video has fewer
 
@@ -23,7 +26,10 @@ _MODELS: dict[str, Any] = {"robust": detection, "talk": talk}
 
 
 # Enough frames to make up for the scratch memory that each call must fault in.
-frames_per_chunk = functools.partial(rounds_per_chunk, budget=2**28, most=32)
+frames_per_chunk = functools.partial(rounds_per_chunk, budget=2**25, most=32)
+
+# A first pass keeps from half of this many frames to all of them, as far as they fit in the bytes.
+_SAMPLES, _SAMPLE_BYTES = 128, 2**29
 
 
 class Extraction(NamedTuple):
@@ -33,12 +39,25 @@ class Extraction(NamedTuple):
     background: np.ndarray
 
 
-def extract(frames: Any, *, fraction: float = 1.0, model: Model = "robust") -> Extraction:
-    """Find what moves in each frame, from that frame and the earlier ones only.
+def extract(
+    frames: Any,
+    *,
+    sensitivity: float = 1.0,
+    min_area: int | None = None,
+    two_pass: bool = False,
+    fraction: float = 1.0,
+    model: Model = "robust",
+) -> Extraction:
+    """Find what moves in each frame: by default, from that frame and the earlier ones only.
 
     Args:
         frames: Of shape (frames, height, width) or (frames, height, width, 3). Integers other
             than uint8, and floats, are mapped to uint8 by the range that their values use.
+        sensitivity: At 2, changes half as large are marked, and at 0.5 only those twice as large.
+        min_area: The pixels of the smallest object to mark. By default, about 16, or more in frames
+            so large that the model works at a lower resolution.
+        two_pass: Whether to learn the background from the whole clip first. That also finds what is
+            there from the first frame on.
         fraction: The share of the pixels to learn from. Masks always cover them all.
         model: "talk" is the model of Kalhan et al., kept for reproduction.
 
@@ -47,18 +66,32 @@ def extract(frames: Any, *, fraction: float = 1.0, model: Model = "robust") -> E
     >>> score(extract(frames).masks[40:], truth[40:]).f_measure > 0.9
     True
     """
-    extractor = Extractor(fraction=fraction, model=model)
+    frames = np.asarray(frames)
+    extractor = Extractor(
+        sensitivity=sensitivity, min_area=min_area, fraction=fraction, model=model
+    )
+    if two_pass:
+        extractor.preview(frames)
     return Extraction(extractor.push_chunk(frames), extractor.background)
 
 
 class Extractor:
     """`extract` in constant memory. However the frames arrive, they get the same masks."""
 
-    def __init__(self, *, fraction: float = 1.0, model: Model = "robust") -> None:
+    def __init__(
+        self,
+        *,
+        sensitivity: float = 1.0,
+        min_area: int | None = None,
+        fraction: float = 1.0,
+        model: Model = "robust",
+    ) -> None:
+        check_range("sensitivity", sensitivity, 0.01, 100)
         check_range("fraction", fraction, 0, 1, open_low=True)
         if model not in _MODELS:
             raise ValueError(f"model must be one of {list(_MODELS)}, got {model!r}.")
-        self._model, self._fraction = model, float(fraction)
+        self._min_area = None if min_area is None else check_count("min_area", min_area)
+        self._model, self._options = model, (float(fraction), float(sensitivity))
         self._state: Any = None
         self._shape: tuple[int, ...] = ()
         self._levels = Levels()
@@ -68,17 +101,38 @@ class Extractor:
         """The background of the latest frame, as uint8 in the frames' shape."""
         if self._state is None:
             raise ValueError("There is no background before the first frame.")
-        image = np.asarray(_picture(self._model, self._state))
-        return (
-            image[..., 0] if len(self._shape) == 2 else np.broadcast_to(image, self._shape).copy()
-        )
+        image = np.asarray(_picture(self._model, self._state))[: self._shape[0], : self._shape[1]]
+        return np.broadcast_to(
+            image[..., 0] if len(self._shape) == 2 else image, self._shape
+        ).copy()
+
+    def preview(self, frames: Iterable[Any]) -> None:
+        """Make the first of two passes: learn the background from a sample of all the frames.
+
+        It starts from the sample's median, and plays the sample backward to the first frame.
+        """
+        if self._model != "robust" or self._state is not None:
+            raise ValueError('A first pass needs model="robust", and must precede every frame.')
+        samples, stride = list[np.ndarray](), 1
+        for index, frame in enumerate(frames):
+            if index % stride == 0:
+                samples.append(self._checked(np.array(frame)[None]))
+                if len(samples) > min(_SAMPLES, max(_SAMPLE_BYTES // samples[0].nbytes, 4)):
+                    samples, stride = samples[::2], 2 * stride
+        if samples:
+            self._started(_median(samples[:: math.ceil(len(samples) / 15)]))
+            # Each frame twice, so that a short clip also has the updates that remove a ghost.
+            backward = (sample[0] for sample in samples[::-1] for _ in range(2))
+            size = frames_per_chunk(samples[0].nbytes)
+            deque(self._play(grouped(backward, size), size), maxlen=0)
+            self._state = detection.settled(self._started(samples[0]))
+            self._levels = Levels()
 
     def push(self, frame: Any) -> np.ndarray:
         """The mask of the next frame."""
         chunk = self._checked(np.asarray(frame)[None])
-        kernel = _kernel(self._model, self._fraction)
-        self._state, masks = play_chunk(self._started(chunk), kernel, chunk, np.int32(1))
-        return np.array(masks)[0]
+        self._state, masks = play_chunk(self._started(chunk), self._kernel(), chunk, np.int32(1))
+        return self._sifted(np.array(masks))[0]
 
     def push_chunk(self, frames: Any) -> np.ndarray:
         """The masks of the next frames."""
@@ -95,15 +149,31 @@ class Extractor:
         if (first := next(checked, None)) is None:
             return
         size = min(frames_per_chunk(first[0].nbytes), 2 ** (len(first) - 1).bit_length())
-        kernel, start = _kernel(self._model, self._fraction), self._started(first)
-        for played in scan_chunks(kernel, start, itertools.chain([first], checked), size):
-            self._state = played.carry
+        self._started(first)
+        for played in self._play(itertools.chain([first], checked), size):
             frames = played.chunk[: played.rounds].reshape(-1, *self._shape)
-            yield frames, np.asarray(played.outputs)[: played.rounds]
+            yield frames, self._sifted(np.asarray(played.outputs)[: played.rounds])
+
+    def _play(self, chunks: Iterable[np.ndarray], size: int) -> Iterator[Played]:
+        for played in scan_chunks(self._kernel(), self._state, chunks, size):
+            self._state = played.carry
+            yield played
+
+    def _sifted(self, masks: np.ndarray) -> np.ndarray:
+        if self._min_area is None:
+            return masks
+        return np.stack([without_small_objects(mask, self._min_area) for mask in masks])
+
+    def _settings(self) -> detection.Settings:
+        scale = resolution.choose_scale(self._shape[0] * self._shape[1], self._min_area)
+        return detection.Settings(*self._options, scale)
+
+    def _kernel(self) -> Any:
+        return _kernel(self._model, self._settings())
 
     def _started(self, chunk: np.ndarray) -> Any:
         if self._state is None:
-            self._state = _first_state(self._model, self._fraction, chunk[0])
+            self._state = _first_state(self._model, self._settings(), chunk[0])
         return self._state
 
     def _checked(self, frames: Any) -> np.ndarray:
@@ -124,15 +194,23 @@ class Extractor:
         return frames if len(shape) == 3 else frames[..., None]
 
 
+def _median(frames: list[np.ndarray]) -> np.ndarray:
+    """Each value's median, by a sorting network, which is far quicker than sorting short rows."""
+    for last in reversed(range(len(frames) // 2, len(frames))):
+        for k in range(last):
+            frames[k : k + 2] = np.minimum(*frames[k : k + 2]), np.maximum(*frames[k : k + 2])
+    return frames[len(frames) // 2]
+
+
 @functools.cache
-def _kernel(model: str, fraction: float) -> Any:
+def _kernel(model: str, settings: detection.Settings) -> Any:
     """One object for each setting, so that every extractor shares its compiled code."""
-    return functools.partial(_MODELS[model].play_frames, fraction)
+    return functools.partial(_MODELS[model].play_frames, settings)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _first_state(model: str, fraction: float, frame: jax.Array) -> Any:
-    return _MODELS[model].first_state(frame, fraction)
+def _first_state(model: str, settings: detection.Settings, frame: jax.Array) -> Any:
+    return _MODELS[model].first_state(settings, frame)
 
 
 @compiled

@@ -1,174 +1,136 @@
-"""Learn a low-rank background from a window of frames, by one Frank-Wolfe step.
+"""Which cells the still picture should learn from, and how noisy each cell is.
 
-The iterate is the matrix of the window's backgrounds, one frame a column, kept as `basis` times
-the frames' coefficients. The loss is the squared error on pixels that look still, truncated so
-that moving ones hardly pull.
+A cell that differs from the background and holds still is either an object that has stopped, or the
+ghost of one that was in the background and has left. Their outlines tell them apart: an object's is
+an edge in the frame, and a ghost's is an edge in the background.
 """
 
-import math
-from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
-from ofwjax._scan import unfused
-from ofwjax.linalg.products import dot, matmul
-from ofwjax.linalg.reductions import safe_scale
-from ofwjax.linalg.spectral import top_singular_triplet
+from ofwjax.background.grid import apart, average, blur, bordered, real, rms, window
 
-RANK = 3
-PERIOD = 8  # frames between steps
-WINDOW = 4  # frames that a step learns from, evenly spaced over its period
+PERIOD = 4  # frames between updates
 
-_GAIN = 0.2  # the share of the exact line search's step that a settled model takes
-_PULL = 0.02  # of a pixel that looks like motion
-_NOISE_GAIN = 0.05
-_RESTLESS_GAIN = 0.25
-_PATIENCE = 300  # frames after which something that stopped is background
-_MEMORY = 0.98  # of the coefficients' second moments, for each window
-_SOME_ROWS = slice(None, None, 5)  # are enough to tell directions apart
+_GAIN = 0.015  # a frame's weight in a settled background, and in its noise
+_FIRST_NOISE = 3.0  # grey levels
+_RESTLESS_PACE, _COVERED_PACE = 2.0, 0.05  # of the noise's gain, where a cell is marked
+_STILL = 6.0  # grey levels by which a still cell may change between updates
+_COHERENCE = 0.45  # of the mean distance, below which the mean difference is that of leaves
+_LOST = 0.6  # of the cells
 
-
-class Model(NamedTuple):
-    """The background of a frame is `coefficients[:-1] @ basis + coefficients[-1]`."""
-
-    basis: jax.Array  # (RANK, channels, height, width), orthogonal, each of mean square 1
-    coefficients: jax.Array  # the last frame's
-    moments: jax.Array  # (RANK, RANK): how much each direction has been used lately
-    noise: jax.Array  # (height, width): the usual distance from the background
-    stalled: jax.Array  # (height, width): for how many frames it has looked like motion
+_MOVING_VOTE = 0.15  # the weight of an outline that moves
+_NEAR, _FAR, _FAR_WEIGHT = 4.0, 14.0, 0.3  # two distances, in cells, over which outlines count
+_GHOST, _OBJECT = 0.2, -0.1  # the `_outline` above which a change is a ghost; below, an object
+_GHOST_RATE = 70.0  # how much sooner than a change with no outline a ghost is replaced
+_SPECK_RATE = 5.0
+_OLDEST = 800.0  # frames of support, past which a background is trusted no more
+_SETTLED = 200.0  # the support that a first pass is worth
+_PATIENCE = 3000.0  # frames after which an object that has stopped is background
 
 
-class Window(NamedTuple):
-    """Some of the frames since the last step."""
+class History(NamedTuple):
+    """What is known of each cell.
 
-    frames: jax.Array  # (WINDOW, channels, height, width)
-    masks: jax.Array
-    coefficients: jax.Array
+    Attributes:
+        noise: Its pixels' usual distance from the background.
+        support: The frames in which it has matched its background.
+        doubt: At 1, the cell's background is replaced.
+        last: Its colour at the last update.
+        is_lost: One flag: whether most of the view differed from the background then.
+    """
 
-
-def render(basis: jax.Array, coefficients: jax.Array) -> jax.Array:
-    """The backgrounds for coefficients (..., RANK + 1), as a sum that fuses, unlike a matmul."""
-    weights = jnp.moveaxis(coefficients, -1, 0).reshape(
-        RANK + 1, *coefficients.shape[:-1], *[1] * (basis.ndim - 1)
-    )
-    images = basis.reshape(RANK, *[1] * (coefficients.ndim - 1), *basis.shape[1:])
-    return sum((weights[k] * images[k] for k in range(RANK)), weights[RANK])
-
-
-def mean_square(channels: Iterable[jax.Array]) -> jax.Array:
-    """The mean over the colours of their squares. Taken one by one, they fuse into one pass."""
-    squares = [channel**2 for channel in channels]
-    return sum(squares[1:], squares[0]) / len(squares)
+    noise: jax.Array
+    support: jax.Array
+    doubt: jax.Array
+    last: jax.Array
+    is_lost: jax.Array
 
 
-def learn(model: Model, window: Window, seen: jax.Array, fraction: float) -> Model:
-    """Update the model from a share of the window's pixels: each band of rows in its turn."""
-    height = model.noise.shape[0]
-    count = math.ceil(fraction * height)
-    bands = math.ceil(height / count)
-    first = jnp.minimum(seen // PERIOD % bands * count, height - count)
+class View(NamedTuple):
+    """A frame's cells: colours, background, the pixels' mean distance from it and marked share."""
 
-    # A band of whole rows is read in place, where scattered pixels would have to be copied.
-    def sampled(image: jax.Array) -> jax.Array:
-        return lax.dynamic_slice_in_dim(image, first, count, image.ndim - 2)
-
-    def placed(image: jax.Array, part: jax.Array) -> jax.Array:
-        return lax.dynamic_update_slice_in_dim(image, part, first, image.ndim - 2)
-
-    def apart(function: Callable[[], Any]) -> Any:
-        return unfused(function, seen >= 0)
-
-    basis, frames = sampled(model.basis), sampled(window.frames)
-    colours = range(frames.shape[1])
-    errors = (render(basis[:, c], window.coefficients) - _real(frames[:, c]) for c in colours)
-    changes = (_real(frames[0, c]) - _real(frames[-1, c]) for c in colours)
-    size, flicker = apart(lambda: [jnp.sqrt(mean_square(x)) for x in (errors, changes)])
-    interval = PERIOD * height / count
-    moving, noise, stalled = apart(
-        lambda: [sampled(x) for x in (window.masks, model.noise, model.stalled)]
-    )
-    weight, noise, stalled = apart(
-        lambda: _weigh(size, flicker, moving, noise, stalled, _real(seen), interval)
-    )
-
-    def gradient(rows: slice) -> list[jax.Array]:
-        """One array for each frame, so that their mix takes one pass and none is stored."""
-        each = zip(window.coefficients, frames[..., rows, :], weight[:, rows], strict=True)
-        return [(render(basis[..., rows, :], mix) - _real(f)) * w[None] for mix, f, w in each]
-
-    # The step adds `outer(left, image)`, the gradient's top rank-one part negated.
-    left = top_singular_triplet(jnp.stack(gradient(_SOME_ROWS)).reshape(WINDOW, -1)).left
-    image = apart(lambda: -sum(u * g for u, g in zip(left, gradient(slice(None)), strict=True)))
-    value = jnp.sqrt(dot(image, image))
-    # This ball holds every window of this rank whose pixels lie within 0 to 255.
-    step = value / (255 * math.sqrt(RANK * window.frames.size))
-    image = placed(jnp.zeros_like(model.basis[0]), image)
-    scale = safe_scale(value / math.sqrt(image.size))
-    model = _add_term(
-        model, (1 - step) * window.coefficients[:, :RANK], image / scale, scale * left
-    )
-    return model._replace(noise=placed(model.noise, noise), stalled=placed(model.stalled, stalled))
+    colours: jax.Array
+    background: jax.Array
+    distance: jax.Array
+    marked: jax.Array
 
 
-def _weigh(
-    size: jax.Array,
-    flicker: jax.Array,
-    moving: jax.Array,
-    noise: jax.Array,
-    stalled: jax.Array,
-    seen: jax.Array,
-    interval: float,
-) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Each error's weight in the loss, and the new noise and stall, for pixels seen this often."""
-    stalled = jnp.where(_mean(_real(moving)) == 1, stalled + interval, 0)
-    # What looks like motion for long is background after all. If it holds still, as where an
-    # object of the first frame has left, it pulls with its whole error; if not, it is noise.
-    steady = flicker < 0.25 * _mean(size) + noise
-    settled = steady & (stalled > jnp.minimum(seen / 4, _PATIENCE))
-    restless = ~steady & (stalled > jnp.clip(seen / 2, 3 * PERIOD, _PATIENCE))
-    trust, youth = jnp.where(moving & ~restless[None], _PULL, 1.0), interval / (seen + interval)
+def start(cells: jax.Array) -> History:
+    """Return the history of a first frame."""
+    zeros = jnp.zeros(cells.shape[1:], jnp.float32)
+    return History(zeros + _FIRST_NOISE, zeros + 1, zeros, cells, jnp.bool_(False))
+
+
+def settled(history: History) -> History:
+    """Return the history with each cell's background as if it had long been seen."""
+    return history._replace(support=history.support + _SETTLED, doubt=0 * history.doubt)
+
+
+def update(
+    history: History, view: View, seen: jax.Array, sampled: jax.Array
+) -> tuple[History, jax.Array]:
+    """Return the new history, and the share of its way to the frame that each cell should go."""
+    noise, support, doubt, last, was_lost = history
+    changed = real(rms(view.colours - last) > jnp.maximum(_STILL, noise))
+    fields = jnp.stack([changed, view.distance, view.marked, *(view.colours - view.background)])
+    sums = window(bordered(fields, 1), 1, jnp.add)
+    is_still = (changed == 0) & (sums[0] < 3)  # of the nine cells around
+    # Leaves and ripples differ from the background pixel by pixel, but not on average.
+    is_restless = rms(sums[3:]) < _COHERENCE * (sums[1] + 9)
+    is_marked = view.marked > 0
+
+    outline = _outline(view, is_still, support)
+    # A change with no outline either way, such as a patch of light, is replaced in its own time.
+    evidence = _GHOST_RATE * jnp.maximum(outline - _GHOST, 0) + real(outline > _OBJECT)
+    evidence += _SPECK_RATE * real(sums[2] < 2)  # a speck has too little outline to judge by
+    rate = jnp.maximum(evidence / (jnp.minimum(support, _OLDEST) + 10), 1 / _PATIENCE)
+    doubt = apart(lambda: jnp.where(is_marked & is_still, doubt + PERIOD * rate, doubt / 2), doubt)
+    # If most of the view has changed and then holds still, there was a cut or the camera turned.
+    differs = view.distance > 3 * noise + 2
+    is_lost = real(differs).mean() > _LOST
+    is_new = was_lost & (real(differs & is_still).mean() > _LOST)
+    is_replaced = (doubt >= 1) | is_new
+    sampled &= ~is_lost
+
+    support = jnp.where(is_replaced, 1, support + PERIOD * real(~is_marked))
+    settling = jnp.maximum(PERIOD * _GAIN, PERIOD / (support + PERIOD))
+    gain = jnp.where(is_replaced, 1, settling * real(sampled & (is_restless | ~is_marked)))
+
     # Bounded both ways, so that the noise follows a median, which missed objects cannot inflate.
-    usual = noise[None]
-    change = _mean(trust * jnp.clip(size - usual, -usual / 2, usual / 2 + 0.5))
-    noise += jnp.where(restless, _RESTLESS_GAIN, jnp.maximum(_NOISE_GAIN, youth)) * change
-    weight = jnp.where(settled[None], 1, jnp.maximum(_GAIN, youth) * trust)
-    return weight.astype(jnp.float32), noise.astype(jnp.float32), stalled
+    change = jnp.clip(view.distance - noise, -noise / 2, noise / 2 + 1)
+    under = jnp.where(is_restless, _RESTLESS_PACE, _COVERED_PACE * real(~is_still))
+    pace = jnp.maximum(PERIOD * _GAIN, PERIOD / (real(seen) + PERIOD))
+    noise += jnp.minimum(pace * jnp.where(is_marked, under, 1), 1) * change
+    first = 0.7 * jnp.exp(jnp.log(view.distance + 0.1).mean())  # a noisy camera shows at once
+    noise = jnp.where(seen <= 2 * PERIOD, jnp.maximum(noise, first), noise)
+    return History(
+        noise, support, doubt * real(~is_replaced), view.colours, is_lost & ~is_new
+    ), gain
 
 
-def _real(values: jax.Array) -> jax.Array:
-    return values.astype(jnp.float32)
-
-
-def _mean(frames: jax.Array) -> jax.Array:
-    """The mean over the window, as a sum that fuses with what it sums."""
-    return sum(jnp.unstack(frames)[1:], frames[0]) / WINDOW
-
-
-def _add_term(model: Model, coefficients: jax.Array, image: jax.Array, weights: jax.Array) -> Model:
-    """Add a rank-one term to the window's backgrounds, and keep the RANK most used directions."""
-    # The part that all frames share corrects the main image, for earlier frames too.
-    main = coefficients[:, 0]
-    shared = (main * weights).sum() / ((main**2).sum() + WINDOW)
-    old = [*model.basis, image]
-    images = jnp.stack([x[:, _SOME_ROWS] for x in old]).reshape(RANK + 1, -1)
-    mixing = jnp.eye(RANK + 1, dtype=jnp.float32).at[0, RANK].set(shared)
-    coefficients = jnp.column_stack([coefficients, weights - shared * main])
-    moments = _MEMORY * jnp.pad(model.moments, (0, 1)) + matmul(coefficients.T, coefficients)
-
-    gram = matmul(images, images.T) / images.shape[1]
-    root = jnp.linalg.cholesky(
-        matmul(matmul(mixing, gram), mixing.T) + 1e-4 * jnp.eye(RANK + 1, dtype=jnp.float32)
+def _outline(view: View, is_still: jax.Array, support: jax.Array) -> jax.Array:
+    """From -1 where the nearby outlines are edges in the frame, to 1 where in the background."""
+    height, width = support.shape
+    beside = bordered(
+        jnp.stack([support * real(view.marked < 0.1), *view.colours, *view.background]), 2
     )
-    use, directions = jnp.linalg.eigh(matmul(matmul(root.T, moments), root))
-    use, directions = use[:0:-1], directions[:, :0:-1]
-    rotation = matmul(jnp.linalg.solve(root.T, directions).T, mixing)
-    basis: Any = sum(rotation[:, k, None, None, None] * old[k][None] for k in range(RANK + 1))
-    latest = matmul(matmul(coefficients[-1], root), directions)
-    return model._replace(
-        basis=basis,
-        coefficients=model.coefficients.at[:RANK].set(latest),
-        moments=jnp.diag(jnp.maximum(use, 0)),
-    )
+    inside = real(view.marked > 0.8) * jnp.where(is_still, 1, real(_MOVING_VOTE))
+
+    def tally() -> jax.Array:
+        weights, votes = [], []
+        for row, column in (0, 2), (4, 2), (2, 0), (2, 4):
+            clear, *there = beside[:, row : row + height, column : column + width]
+            here = zip([*view.colours, *view.background], there, strict=True)
+            steps = [abs(a - b) for a, b in here]
+            frame, background = average(steps[: len(steps) // 2]), average(steps[len(steps) // 2 :])
+            # A newer background has less say, or one mistake would spread over a whole object.
+            weights.append(inside * jnp.minimum(clear / support, 1))
+            votes.append(weights[-1] * (background - frame) / (background + frame + 5))
+        return 4 * jnp.stack([average(votes), average(weights)])
+
+    tallies = apart(tally, beside)
+    votes, weights = blur(tallies, _NEAR) + _FAR_WEIGHT * blur(tallies, _FAR)
+    return votes / (weights + 0.5)

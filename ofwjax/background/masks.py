@@ -1,40 +1,40 @@
 """Cleaning masks, and scoring them."""
 
-import functools
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
-from ofwjax._scan import unfused
-
-_PASSES = (2, jnp.add), (3, jnp.bitwise_or), (3, jnp.bitwise_and)  # vote, grow, shrink
+from ofwjax.background.grid import bordered, window
 
 
 def clean_up(masks: Any) -> jax.Array:
     """A 5 x 5 median and then a 7 x 7 closing, over the last two axes, with nothing outside."""
-    image = jnp.asarray(masks, bool).astype(jnp.uint8)
-    true = image.ravel()[0] + image.ravel()[-1] < 3
-    margin = sum(reach for reach, _ in _PASSES)
-    image = unfused(
-        lambda: jnp.pad(image, [(0, 0)] * (image.ndim - 2) + [(margin, margin)] * 2), true
-    )
-    for reach, combine in _PASSES:
-        for axis in -2, -1:
-            image = unfused(functools.partial(_slide, image, reach, combine, axis), true)
-    return image > 0
+    masks = masks if isinstance(masks, jax.Array) else np.asarray(masks, bool)
+    if masks.ndim < 2:
+        raise ValueError(f"A mask needs rows and columns, got shape {masks.shape}.")
+    return _clean_up(masks) if masks.size else jnp.zeros(masks.shape, bool)
 
 
-def _slide(image: jax.Array, reach: int, combine: Callable[..., jax.Array], axis: int) -> jax.Array:
-    """Combine windows along an axis by shifted slices, which vectorise, unlike `reduce_window`."""
-    length = image.shape[axis] - 2 * reach
-    shifts = (lax.slice_in_dim(image, i, i + length, axis=axis) for i in range(2 * reach + 1))
-    combined = functools.reduce(combine, shifts)
-    is_vote = combine is jnp.add and axis == -1
-    return (2 * combined > (2 * reach + 1) ** 2).astype(jnp.uint8) if is_vote else combined
+@jax.jit
+def _clean_up(masks: jax.Array) -> jax.Array:
+    def one(mask: jax.Array) -> jax.Array:
+        counts = window(bordered(mask.astype(bool).astype(jnp.uint8), 8), 2, jnp.add)
+        return window(window(counts, 3, jnp.maximum), 3, jnp.minimum) > 12
+
+    # One mask at a time stays in the cache through all the passes.
+    return jax.lax.map(one, masks.reshape(-1, *masks.shape[-2:])).reshape(masks.shape)
+
+
+def without_small_objects(mask: np.ndarray, min_area: int) -> np.ndarray:
+    """The mask without its objects of fewer pixels. Pixels that share a corner are joined."""
+    from scipy import ndimage  # it comes with JAX, but is slow to import
+
+    labels, _ = ndimage.label(mask, np.ones((3, 3)))
+    kept, objects = mask.copy(), labels[mask]
+    kept[mask] = np.bincount(objects)[objects] >= min_area
+    return kept
 
 
 class Score(NamedTuple):

@@ -24,13 +24,18 @@ READ_ERRORS = *_BUILT_IN_ERRORS, Image.DecompressionBombError, av.FFmpegError
 class Clip(NamedTuple):
     """RGB uint8 frames, read on demand. One that cannot be used raises a ValueError that names it.
 
-    `numbers` are those in the files' names, where each file of a folder is one numbered frame.
+    `paths` are the files, where each file of a folder is one frame.
     """
 
     frames: Iterator[np.ndarray]
     length: int | None
     rate: Fraction | None
-    numbers: list[int] | None = None
+    paths: list[Path] | None = None
+
+    @property
+    def numbers(self) -> list[int] | None:
+        """The numbers in the files' names, if they have any."""
+        return numbers_of(self.paths) if self.paths else None
 
 
 def open_clip(path: Path) -> Clip:
@@ -50,7 +55,7 @@ def open_clip(path: Path) -> Clip:
 def _image_clip(paths: list[Path], rate: Fraction | None) -> Clip:
     length = sum(_count(_pages(path)) or 1 for path in paths)
     frames = _as_rgb((path, read_pages(path)) for path in paths)
-    return Clip(frames, length, rate, numbers_of(paths) if length == len(paths) else None)
+    return Clip(frames, length, rate, paths if length == len(paths) else None)
 
 
 def _count(frames: Iterator[Any]) -> int:

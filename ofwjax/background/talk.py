@@ -1,6 +1,6 @@
 """The video model of Kalhan et al., for reproducing the paper. It finds little of the motion.
 
-The slides give no radius, step or threshold, and do not say how frames form the matrix. Here each
+The paper gives no radius, step or threshold, and does not say how frames form the matrix. Here each
 grey frame is the matrix, and the radius is half the nuclear norm of the first loss's minimiser.
 """
 
@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from ofwjax import estimators, sets
 from ofwjax._scan import scan
 from ofwjax._tree import PyTree
+from ofwjax.background.detection import Settings
 from ofwjax.background.masks import clean_up
 from ofwjax.methods.ofw import ofw, ofw_inexact
 from ofwjax.runners.rounds import Carry, OnlineProblem
@@ -51,23 +52,24 @@ def _grey(frame: jax.Array) -> jax.Array:
     return frame.astype(jnp.float32).mean(-1)
 
 
-def first_state(frame: jax.Array, fraction: float) -> State:
+def first_state(settings: Settings, frame: jax.Array) -> State:
     """Start from zero."""
     radius = default_radius(jnp.maximum(_grey(frame), 1))
     start = jnp.zeros(frame.shape[:2], jnp.float32)
-    return State(radius, Carry(start, _problem(radius, fraction).opt.init(start), jnp.int32(0)))
+    learner = _problem(radius, settings.fraction).opt.init(start)
+    return State(radius, Carry(start, learner, jnp.int32(0)))
 
 
 def play_frames(
-    fraction: float, state: State, frames: jax.Array, stop: jax.Array
+    settings: Settings, state: State, frames: jax.Array, stop: jax.Array
 ) -> tuple[State, jax.Array]:
     """The masks of the first `stop` frames."""
 
     def play(carry: Carry, frame: jax.Array) -> tuple[Carry, jax.Array]:
-        mask = clean_up(jnp.abs(_grey(frame) - BRIGHTEN * carry.params) > _THRESHOLD)
-        return _problem(state.radius, fraction).step(carry, (carry.good_rounds, _grey(frame)))[
-            0
-        ], mask
+        distance = jnp.abs(_grey(frame) - BRIGHTEN * carry.params)
+        problem = _problem(state.radius, settings.fraction)
+        carry, _ = problem.step(carry, (carry.good_rounds, _grey(frame)))
+        return carry, clean_up(distance > _THRESHOLD / settings.sensitivity)
 
     carry, masks = scan(play, state.carry, frames, stop)
     return State(state.radius, carry), masks

@@ -4,7 +4,7 @@ import itertools
 import time
 from collections import deque
 from collections.abc import Iterator
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field
 from fractions import Fraction
 from pathlib import Path
@@ -12,6 +12,7 @@ from typing import Annotated
 
 import numpy as np
 from PIL import Image
+from PIL.PngImagePlugin import PngInfo
 from tqdm.auto import tqdm
 from typer import Argument, Option
 
@@ -39,6 +40,15 @@ def background(
         Path | None,
         Option(help="A folder of true masks, to score against.", exists=True, file_okay=False),
     ] = None,
+    sensitivity: Annotated[
+        float, Option(help="At 2, changes half as large are marked; at 0.5, only twice as large.")
+    ] = 1.0,
+    min_area: Annotated[
+        int | None, Option(help="The pixels of the smallest object to mark.")
+    ] = None,
+    two_pass: Annotated[
+        bool, Option("--two-pass", help="Learn the background from the whole file first.")
+    ] = False,
     fraction: Annotated[float, Option(help="The share of the pixels to learn from.")] = 1.0,
     model: Annotated[
         Model, Option(help="'talk' is the paper's model, for reproduction.")
@@ -47,10 +57,16 @@ def background(
     overwrite: Annotated[bool, Option("--overwrite", help="Replace earlier output.")] = False,
 ) -> None:
     """Separate a fixed camera's video into its background and masks of what moves."""
-    extractor = Extractor(fraction=fraction, model=model)
+    extractor = Extractor(
+        sensitivity=sensitivity, min_area=min_area, fraction=fraction, model=model
+    )
     check_range("fps", fps, 0.01, 1000)
     outputs = claim(out, _OUTPUTS, overwrite, source, truth)
+    if two_pass and source and not (source.is_file() or source.is_dir()):
+        raise ValueError(f"--two-pass reads its input twice, so save {source} to a file first.")
     clip, truths = _inputs(source, truth)
+    if two_pass:
+        extractor.preview(_readable(_inputs(source, None)[0]))
     run = _Run(extractor, clip, truths, clip.rate or Fraction(fps))
 
     if not any(path.is_file() or any(path.glob("*")) for path in outputs):
@@ -65,10 +81,33 @@ def background(
     except OSError, ValueError:
         print(f"Kept the earlier output in {out}")
         raise
-    for mask in (out / "masks").glob("[0-9]" * 6 + "*.png"):
-        if mask.stem.isdecimal() and int(mask.stem) > run.done:  # left from a longer clip
+    new = set(itertools.islice(_mask_names(clip), run.done))
+    for mask in (out / "masks").glob("*.png"):
+        if mask.name not in new and _is_ours(mask):  # left from another clip
             mask.unlink()
     run.report(out)
+
+
+def _readable(clip: media.Clip) -> Iterator[np.ndarray]:
+    """The frames before any damage, which the second pass reports after it has written them."""
+    with suppress(ValueError):
+        yield from tqdm(clip.frames, "First pass", clip.length, unit=" frames", disable=None)
+
+
+def _mask_names(clip: media.Clip) -> Iterator[str]:
+    """Each frame's own name as a PNG, or else its number."""
+    if not clip.paths:
+        return (f"{number:06}.png" for number in itertools.count(1))
+    stems_differ = len({path.stem.lower() for path in clip.paths}) == len(clip.paths)
+    return (f"{path.stem if stems_differ else path.name}.png" for path in clip.paths)
+
+
+def _is_ours(mask: Path) -> bool:
+    """Whether this command wrote the file, which it shows by a tag or by a bare number."""
+    with suppress(*media.READ_ERRORS), Image.open(mask) as image:
+        is_numbered = mask.stem.isdecimal() and len(mask.stem) >= 6
+        return is_numbered or image.info.get("Software") == "ofwjax"
+    return False
 
 
 @dataclass
@@ -88,6 +127,8 @@ class _Run:
     def write(self, out: Path) -> None:
         """Write the masks and the video as they come, and then the last background."""
         picture, folder, video = (out / name for name in _OUTPUTS)
+        names, tag = _mask_names(self.clip), PngInfo()
+        tag.add_text("Software", "ofwjax")
         with ExitStack() as stack:
             # `disable=None` shows the bar only on a terminal.
             bar = stack.enter_context(tqdm(total=self.clip.length, unit=" frames", disable=None))
@@ -100,8 +141,8 @@ class _Run:
                     stack.enter_context(closing(writer))
                 writer.write(frames, self.latest, masks)
                 for mask in masks:
-                    path = folder / f"{self.done + 1:06}.png"
-                    Image.fromarray(mask * np.uint8(255)).save(path, compress_level=1)
+                    image = Image.fromarray(mask * np.uint8(255))
+                    image.save(folder / next(names), compress_level=1, pnginfo=tag)
                     self.done += 1
                     if (true := next(self.truths, None)) is not None:
                         self.total = self.total.plus(score(mask, true))
@@ -136,9 +177,8 @@ def _inputs(
                 truths.append(mask)
                 yield frame
 
-        return media.Clip(generate(), _SCENE_FRAMES, None), (
-            truths.popleft() for _ in itertools.count()
-        )
+        masks = (truths.popleft() for _ in itertools.count())
+        return media.Clip(generate(), _SCENE_FRAMES, None), masks
 
     clip = media.open_clip(source)
     return clip, true_masks(truth, clip) if truth else iter([])

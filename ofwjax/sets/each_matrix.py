@@ -70,14 +70,7 @@ class EachMatrix(Set):
 
     The axes are named as in `jax.nn.initializers`. If only one of `in_axis` and `out_axis` is
     given, the other takes all the remaining axes. If neither is, the output is the last axis.
-
-    | Array | Arguments |
-    |---|---|
-    | A stack of dense kernels, (layers, in, out) | `batch_axis=0` |
-    | Flax's query, key or value, (in, heads, dim) | `in_axis=0` |
-    | A stack of those, (layers, in, heads, dim) | `batch_axis=0, in_axis=1` |
-    | Flax's convolution, attention output or embedding | None |
-    | Equinox's linear layer or convolution, (out, in, ...) | `out_axis=0` |
+    So a stack of attention kernels, (layers, in, heads, dim), takes `batch_axis=0, in_axis=1`.
 
     >>> from ofwjax.sets import NuclearBall
     >>> EachMatrix(NuclearBall(2.0), batch_axis=0).lmo(jnp.array([[[1.0]], [[-9.0]]])).ravel()

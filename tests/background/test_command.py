@@ -90,3 +90,16 @@ def test_with_nothing_to_replace_the_output_so_far_is_kept(background):
     failed = int(re.search(r"Frame (\d+)", background("a.mkv --out a --overwrite"))[1])
     assert len(list(Path("a/masks").iterdir())) == failed - 1 > 40
     assert np.asarray(Image.open("a/background.png")).shape == FRAMES.shape[1:]
+
+
+def test_masks_keep_their_frames_names_and_stale_ones_go(background):
+    for folder, names in {"day": ["a1.png", "a2.bmp"], "night": ["b1.png", "b1.bmp"]}.items():
+        Path(folder).mkdir()
+        for name in names:
+            Image.fromarray(FRAMES[0]).save(Path(folder, name))
+    background("day --out a --two-pass --min-area 30")
+    assert sorted(path.name for path in Path("a/masks").iterdir()) == ["a1.png", "a2.png"]
+    Image.fromarray(TRUTH[0]).save("a/masks/mine.png")
+    background("night --out a --overwrite")
+    kept = sorted(path.name for path in Path("a/masks").iterdir())
+    assert kept == ["b1.bmp.png", "b1.png.png", "mine.png"]

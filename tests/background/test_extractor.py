@@ -1,4 +1,3 @@
-import jax
 import numpy as np
 import pytest
 from hypothesis import given
@@ -38,6 +37,10 @@ GROUNDS = {
     "noisy leaves": lambda t: (
         TEXTURE + LEAVES * np.random.default_rng(t).normal(0, 25, TEXTURE.shape)
     ),
+    "a cut": lambda t: TEXTURE if t < 40 else TEXTURE[::-1, ::-1],
+    "a shaking camera": lambda t: np.roll(
+        TEXTURE, np.random.default_rng(t).integers(-3, 4, 2) * (t < 239), (0, 1)
+    ),
     "a parked object leaves": lambda t: TEXTURE + 80 * LEAVES * (RAMP < 0.3) * (t < 20),
 }
 
@@ -55,6 +58,63 @@ def test_it_follows_the_scene_from_a_first_frame_that_holds_the_object(name):
 def test_the_threshold_follows_the_noise(contrast, noise):
     frames, truth = moving_square(GROUNDS["still"], contrast=contrast, noise=noise)
     assert score(extract(frames).masks[100:], truth[100:]).f_measure > 0.93
+
+
+def standing(start, stop, frames=700):
+    """A box that stands in the scene for some frames."""
+    masks = np.zeros((frames, *SIZE), bool)
+    masks[start:stop, 20:60, 30:50] = True
+    video = np.where(masks[..., None], [200, 40, 40], TEXTURE)
+    video += np.random.default_rng(0).normal(0, 2, video.shape)
+    return np.uint8(video.clip(0, 255)), masks
+
+
+def test_an_object_that_stops_stays_marked_and_one_that_leaves_has_no_ghost():
+    frames, truth = standing(50, 700)
+    assert score(extract(frames).masks[-1], truth[-1]).f_measure > 0.93
+    masks, background = extract(standing(0, 100, 130)[0])
+    assert not masks[-1].any() and np.abs(background - TEXTURE.clip(0, 255)).max() < 15
+
+
+def test_two_passes_find_what_stands_for_most_of_a_clip_from_its_first_frame():
+    frames, truth = standing(0, 140, 200)
+    assert score(extract(frames, two_pass=True).masks, truth).f_measure > 0.93
+
+
+def test_the_patterns_follow_a_lamp_that_lights_half_of_the_scene():
+    lamp = lambda t: TEXTURE + min(t / 5, 32) * np.sin(t / 3) * RAMP**2  # noqa: E731
+    frames, truth = moving_square(lamp, frames=400)
+    masks, background = extract(frames)
+    assert score(masks[300:], truth[300:]).f_measure > 0.93
+    assert np.abs(background - lamp(399)).mean() < 2 < np.std(lamp(399) - TEXTURE)
+
+
+def test_small_objects_can_be_left_out():
+    frames, truth = moving_square(GROUNDS["still"], frames=64)
+    frames[40:, 4:12, 4:12] = 255
+    masks = extract(frames).masks
+    assert masks[-1, 8, 8]
+    masks[40:, :16] = False
+    np.testing.assert_array_equal(extract(frames, min_area=100).masks[40:], masks[40:])
+    assert score(masks[40:], truth[40:]).recall > 0.9
+
+
+@pytest.mark.slow
+def test_the_sensitivity_decides_on_a_faint_object():
+    frames, truth = moving_square(GROUNDS["still"], contrast=9, noise=1)
+    assert not extract(frames).masks[100:].any()
+    assert score(extract(frames, sensitivity=2).masks[100:], truth[100:]).f_measure > 0.9
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("shape", [(1, 1), (3, 50), (483, 645)])
+def test_frames_of_any_size_keep_their_shape_and_their_detail(shape):
+    ground = np.random.default_rng(0).integers(60, 120, (*shape, 3), np.uint8)
+    frames = np.stack([ground] * 40)
+    frames[:8, 100:180, 200:300] = frames[-1, 300:340, 100:140] = 250
+    masks, background = extract(frames)
+    assert np.count_nonzero(masks[-1] != (frames[-1, ..., 0] == 250)) < 400
+    assert np.abs(background - np.int16(ground)).mean() < 1
 
 
 @pytest.mark.slow
@@ -85,6 +145,9 @@ def test_bad_frames_are_explained():
         extract(np.zeros((2, 8, 8, 4), np.uint8))
     with pytest.raises(ValueError, match="no background"):
         extract(FRAMES[:0])
+    for bad in {"sensitivity": 0}, {"min_area": 0}, {"model": "talk", "two_pass": True}:
+        with pytest.raises(ValueError, match=next(iter(bad))):
+            extract(FRAMES[:2], **bad)
     extractor = Extractor()
     extractor.push(FRAMES[0])
     with pytest.raises(ValueError, match="earlier ones had"):
@@ -95,7 +158,7 @@ def test_bad_frames_are_explained():
 def test_the_clean_up_is_a_median_and_a_closing(density, seed):
     mask = np.random.default_rng(seed).random((20, 31)) < density
     closed = ndimage.binary_closing(ndimage.median_filter(np.pad(mask, 9), 5), np.ones((7, 7)))
-    np.testing.assert_array_equal(jax.jit(clean_up)(mask), closed[9:-9, 9:-9])
+    np.testing.assert_array_equal(clean_up(mask), closed[9:-9, 9:-9])
 
 
 def test_scoring_follows_the_published_rules():
@@ -108,7 +171,12 @@ def test_scoring_follows_the_published_rules():
 
 
 @pytest.mark.slow
-def test_highway(data):
-    clip = media.open_clip(data / "highway" / "input")
-    truth = list(true_masks(data / "highway" / "groundtruth", clip))
-    assert score(extract(np.stack(list(clip.frames))).masks[469:], truth[469:]).f_measure >= 0.96
+@pytest.mark.parametrize(
+    ("folder", "first", "least"),
+    [("highway", 469, 0.96), ("clips/office", 569, 0.93), ("clips/traffic", 50, 0.65)],
+)
+def test_published_clips(data, folder, first, least):
+    clip = media.open_clip(data / folder / "input")
+    truth = list(true_masks(data / folder / "groundtruth", clip))
+    masks = extract(np.stack(list(clip.frames))).masks
+    assert score(masks[first:], truth[first:]).f_measure >= least
