@@ -51,7 +51,17 @@ UNOPTIMISED = {
     *("test_identity", "test_ids", "test_layers", "test_line_search", "test_methods"),
     *("test_networks", "test_numbering", "test_rounding", "test_subclasses", "test_sweep"),
     *("test_sparse", "test_tracking", "test_variation", "test_vetting"),
-    *("test_fill", "test_learner", "test_untuned", "test_scion", "test_frameworks"),
+    *(
+        "test_fill",
+        "test_learner",
+        "test_untuned",
+        "test_scion",
+        "test_feedback",
+        "test_learner_object",
+        "test_windows",
+        "test_rivals",
+        "test_frameworks",
+    ),
     *("test_solve", "test_crossing", "test_gradients", "test_low_rank", "test_projected"),
 }
 

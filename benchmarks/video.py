@@ -1,12 +1,13 @@
 """Background extraction beside OpenCV.
 
-`python -m benchmarks.video HIGHWAY` prints the table of F-measures, for a changedetection.net
-sequence's folder.
+`python -m benchmarks.video FOLDER...` prints the table of F-measures, for clips in the layout of
+changedetection.net. `FOLDER:20` leaves a clip's first 20 frames unscored.
 """
 
 import sys
 from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
 import cv2
 import jax
@@ -15,32 +16,36 @@ import numpy as np
 from benchmarks.completion.ratings import command
 from benchmarks.harness import Case
 from ofwjax import background
-from ofwjax.background import media
+from ofwjax.background import lighting, media
 from ofwjax.background.truth import true_masks
 
-SUBTRACTORS = {"MOG2": cv2.createBackgroundSubtractorMOG2, "KNN": cv2.createBackgroundSubtractorKNN}
+# Without shadow detection, which is faster and scores higher, shadows count as motion.
+SUBTRACTORS = {
+    "MOG2": partial(cv2.createBackgroundSubtractorMOG2, detectShadows=False),
+    "KNN": partial(cv2.createBackgroundSubtractorKNN, detectShadows=False),
+    "GSOC": cv2.bgsegm.createBackgroundSubtractorGSOC,
+}
 
 
-def opencv(name, frames, shadows=False, median=True):
-    """Without shadow detection, which is faster, shadows count as motion."""
-    subtractor = SUBTRACTORS[name](detectShadows=shadows)
-    masks = np.empty(frames.shape[:3], np.uint8)
+def opencv(name, frames):
+    """A subtractor at its defaults, and a 5 x 5 median."""
+    subtractor, masks = SUBTRACTORS[name](), np.empty(frames.shape[:3], np.uint8)
     for frame, mask in zip(frames, masks, strict=True):
-        subtractor.apply(frame, mask)
-        if shadows:
-            mask[mask < 255] = 0
-        if median:
-            cv2.medianBlur(mask, 5, mask)
+        cv2.medianBlur(subtractor.apply(frame), 5, mask)
     return masks
 
 
-def running_median(frames, threshold=25):
-    """Each pixel's estimate moves one grey level toward every frame."""
-    estimate, masks = frames[0].astype(np.int16), np.empty(frames.shape[:3], bool)
-    for frame, mask in zip(frames, masks, strict=True):
-        difference = frame - estimate
-        mask[:] = np.abs(difference).max(-1) > threshold
-        estimate += np.sign(difference)
+def first_frame(frames):
+    """The trivial background, with a fixed threshold."""
+    distances = (cv2.absdiff(frame, frames[0]).max(-1) for frame in frames)
+    return np.stack([cv2.medianBlur(np.uint8(distance > 30), 5) for distance in distances])
+
+
+def without_patterns(frames):
+    """The model with its low-rank part switched off."""
+    with patch.object(lighting, "learn", lambda patterns, *_: patterns):
+        jax.clear_caches()
+        masks = background.extract(frames, fraction=1 - 1e-9).masks  # not the cached kernel
     return masks
 
 
@@ -50,64 +55,67 @@ def error(masks, truth):
     return 1 / background.score(masks[step::step], truth[step::step]).f_measure
 
 
-def speed(name, frames, truth, fraction=1.0):
-    def ours(fraction=fraction):
-        return error(background.extract(frames, fraction=fraction).masks, truth)
+def speed(name, frames, truth, peers=("MOG2", "KNN")):
+    def ours():
+        return error(background.extract(frames).masks, truth)
 
-    if fraction < 1:
-        name = f"extract, {name}, learning from {fraction:.0%}"
-        rivals = {"every pixel": partial(ours, 1.0)}
-        return Case(name, len(frames), ours, rivals, target=1, repeats=3)
-    rivals = {name: lambda name=name: error(opencv(name, frames), truth) for name in SUBTRACTORS}
-    name, nbytes = f"extract, {name}", frames[0].nbytes
-    return Case(name, len(frames), ours, rivals, input_bytes=nbytes, repeats=2)
+    rivals = {name: lambda name=name: error(opencv(name, frames), truth) for name in peers}
+    return Case(
+        f"extract, {name}", len(frames), ours, rivals, input_bytes=frames[0].nbytes, repeats=3
+    )
+
+
+def cleaning(masks):
+    def theirs():
+        square = np.ones((7, 7), np.uint8)
+        medians = (cv2.medianBlur(mask, 5) for mask in masks.view(np.uint8))
+        return np.count_nonzero([cv2.morphologyEx(m, cv2.MORPH_CLOSE, square) for m in medians])
+
+    ours = lambda: np.count_nonzero(background.clean_up(masks))  # noqa: E731
+    return Case("clean_up, 320 x 240", len(masks), ours, {"OpenCV": theirs})
 
 
 def generated(*shape):
     return map(np.stack, zip(*background.scene(*shape), strict=True))
 
 
-def sequence(folder):
+def sequence(folder, unscored=0):
     clip = media.open_clip(folder / "input")
     frames = np.stack(list(clip.frames))
-    unscored = np.full(frames.shape[1:3], 85, np.uint8)
-    masks = true_masks(folder / "groundtruth", clip)
-    return frames, np.stack([unscored if mask is None else mask for mask in masks])
+    blank = np.full(frames.shape[1:3], 85, np.uint8)
+    masks = enumerate(true_masks(folder / "groundtruth", clip))
+    return frames, np.stack([blank if m is None or k < unscored else m for k, m in masks])
 
 
 def cases(options):
-    yield speed("generated, 352 x 288", *generated(200, 288, 352))
+    yield speed("generated, 352 x 288", *generated(200, 288, 352), SUBTRACTORS)
     if options.quick:
         return
-    yield speed("generated, 1080p", *generated(64, 1080, 1920))
+    yield cleaning(list(generated(100, 240, 320))[1])
+    for height, width in (120, 160), (405, 535), (480, 640), (720, 1280), (1080, 1920):
+        frames = int(np.clip(4e7 // (height * width), 64, 600))
+        yield speed(f"generated, {width} x {height}", *generated(frames, height, width))
     if options.data:
         frames, truth = sequence(options.data / "highway")
-        for fraction in 1.0, 0.75, 0.5, 0.25:
-            yield speed("highway", frames, truth, fraction)
+        yield speed("highway", frames, truth)
         run = partial(command, "background", options.data / "highway" / "input")
         yield Case("ofwjax background, highway", len(frames), run, repeats=1)
 
 
 def main():
-    frames, truth = sequence(Path(sys.argv[1]))
-
-    def line(name, *masks):
-        scores = ("" if m is None else f"{background.score(m, truth).f_measure:.3f}" for m in masks)
-        print(f"| {name} | {' | '.join(scores)} |")
-
-    print("| Method | With a 5 x 5 median | With `clean_up` |\n|---|--:|--:|")
-    for fraction in 1.0, 0.75, 0.5, 0.25:
-        masks = background.extract(frames, fraction=fraction).masks
-        line(f"ofwjax, learning from {fraction:.0%} of the pixels", None, masks)
-    line("ofwjax, the paper's model", None, background.extract(frames, model="talk").masks)
-    raw = {"Running median": partial(running_median, frames)}
-    for name in SUBTRACTORS:
-        raw[f"{name}, shadows as motion"] = partial(opencv, name, frames, median=False)
-        raw[f"{name}, shadows removed"] = partial(opencv, name, frames, shadows=True, median=False)
-    for name, method in raw.items():
-        masks = (method() > 0).view(np.uint8)
-        medians = np.stack([cv2.medianBlur(mask, 5) for mask in masks])
-        line(name, medians, jax.lax.map(background.clean_up, masks))
+    methods = {
+        "ofwjax": lambda frames: background.extract(frames).masks,
+        "Two passes": lambda frames: background.extract(frames, two_pass=True).masks,
+        "No patterns": without_patterns,
+        **{name: partial(opencv, name) for name in SUBTRACTORS},
+        "First frame": first_frame,
+    }
+    print(f"| Clip | {' | '.join(methods)} |\n|---|" + "--:|" * len(methods))
+    for argument in sys.argv[1:]:
+        folder, _, unscored = argument.partition(":")
+        frames, truth = sequence(Path(folder), int(unscored or 0))
+        scores = (background.score(method(frames), truth).f_measure for method in methods.values())
+        print(f"| {Path(folder).name} | {' | '.join(f'{s:.3f}' for s in scores)} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -14,10 +14,12 @@ from ofwjax.structured.low_rank import LowRank
 
 if TYPE_CHECKING:
     from ofwjax import background, completion, layers, plots, regret
+    from ofwjax.comparison.compare import Comparison, compare
     from ofwjax.layers.scion import scion
     from ofwjax.offline.solution import Solution
     from ofwjax.offline.solve import solve
     from ofwjax.runners.checkpoint import Checkpoint, CheckpointError
+    from ofwjax.runners.learner import Learner
     from ofwjax.runners.stream import run_stream
     from ofwjax.runners.sweep import sweep
     from ofwjax.runners.sweep_result import SweepResult
@@ -25,12 +27,15 @@ if TYPE_CHECKING:
 __all__ = [
     "Checkpoint",
     "CheckpointError",
+    "Comparison",
     "Generated",
+    "Learner",
     "LowRank",
     "Result",
     "Solution",
     "SweepResult",
     "background",
+    "compare",
     "completion",
     "estimators",
     "layers",
@@ -58,6 +63,9 @@ __getattr__, __dir__ = on_first_use(
     {
         "Checkpoint": "runners.checkpoint",
         "CheckpointError": "runners.checkpoint",
+        "Comparison": "comparison.compare",
+        "Learner": "runners.learner",
+        "compare": "comparison.compare",
         "Solution": "offline.solution",
         "SweepResult": "runners.sweep_result",
         "run_stream": "runners.stream",

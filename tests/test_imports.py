@@ -6,7 +6,7 @@ from pathlib import Path
 
 PACKAGE = Path(__file__).parent.parent / "ofwjax"
 LAYERS = [
-    "_checks _compile _context _lazy _output _scan _sharding _tree _xla",
+    "_archive _checks _compile _context _lazy _output _scan _sharding _tree _xla",
     "linalg",
     "structured",
     "sets",
@@ -16,7 +16,7 @@ LAYERS = [
     "runners",
     "offline regret",
     "background completion",
-    "commands plots",
+    "commands comparison plots",
 ]
 HEIGHTS = {name: height for height, names in enumerate(LAYERS) for name in names.split()}
 

@@ -10,7 +10,6 @@ import pandas as pd
 
 import ofwjax
 from benchmarks.tracking import problems
-from benchmarks.tracking.ader import ader
 from ofwjax.methods.auto import ofw_auto
 from ofwjax.methods.line_search import ofw_line_search
 from ofwjax.methods.projected import projected_descent
@@ -81,8 +80,8 @@ def simple(*case):
 def baselines(domain, loss, problem):
     """The methods that are told the horizon, or are tuned in hindsight on each single problem."""
     rounds, case = len(problem.seen), (domain, loss, problem)
-    constants = rounds, gradient_bound(*case), domain.diameter(problem.best[0])
-    aders = over_grid(lambda domain, boost: ader(domain, *constants, boost), [BOOSTS], *case)
+    constants = gradient_bound(*case), rounds
+    aders = over_grid(lambda d, boost: ofwjax.methods.ader(d, *constants, boost), [BOOSTS], *case)
     theorem = regret(ofwjax.ofw_inexact(domain, horizon=rounds), *case)
     return simple(*case) | {"theorem": theorem, "Ader": aders[0], "tuned Ader": aders.min()}
 

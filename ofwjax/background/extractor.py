@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import math
 from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import Any, Literal, NamedTuple
@@ -16,7 +15,7 @@ from ofwjax._compile import compiled
 from ofwjax.background import detection, resolution, talk
 from ofwjax.background.levels import Levels
 from ofwjax.background.masks import without_small_objects
-from ofwjax.runners.chunks import Played, grouped, play_chunk, rounds_per_chunk, scan_chunks
+from ofwjax.runners.chunks import Played, play_chunk, rounds_per_chunk, scan_chunks
 
 MAX_PIXELS = 2**25  # 8K video has fewer
 
@@ -27,9 +26,6 @@ _MODELS: dict[str, Any] = {"robust": detection, "talk": talk}
 
 # Enough frames to make up for the scratch memory that each call must fault in.
 frames_per_chunk = functools.partial(rounds_per_chunk, budget=2**25, most=32)
-
-# A first pass keeps from half of this many frames to all of them, as far as they fit in the bytes.
-_SAMPLES, _SAMPLE_BYTES = 128, 2**29
 
 
 class Extraction(NamedTuple):
@@ -71,7 +67,7 @@ def extract(
         sensitivity=sensitivity, min_area=min_area, fraction=fraction, model=model
     )
     if two_pass:
-        extractor.preview(frames)
+        extractor.preview([frames])
     return Extraction(extractor.push_chunk(frames), extractor.background)
 
 
@@ -106,27 +102,16 @@ class Extractor:
             image[..., 0] if len(self._shape) == 2 else image, self._shape
         ).copy()
 
-    def preview(self, frames: Iterable[Any]) -> None:
-        """Make the first of two passes: learn the background from a sample of all the frames.
+    def preview(self, chunks: Iterable[Any]) -> None:
+        """Make the first of two passes: learn the background from all the frames, and mark none.
 
-        It starts from the sample's median, and plays the sample backward to the first frame.
+        By the clip's end, what stood in its first frame has left, and shown what was behind it.
         """
-        if self._model != "robust" or self._state is not None:
-            raise ValueError('A first pass needs model="robust", and must precede every frame.')
-        samples, stride = list[np.ndarray](), 1
-        for index, frame in enumerate(frames):
-            if index % stride == 0:
-                samples.append(self._checked(np.array(frame)[None]))
-                if len(samples) > min(_SAMPLES, max(_SAMPLE_BYTES // samples[0].nbytes, 4)):
-                    samples, stride = samples[::2], 2 * stride
-        if samples:
-            self._started(_median(samples[:: math.ceil(len(samples) / 15)]))
-            # Each frame twice, so that a short clip also has the updates that remove a ghost.
-            backward = (sample[0] for sample in samples[::-1] for _ in range(2))
-            size = frames_per_chunk(samples[0].nbytes)
-            deque(self._play(grouped(backward, size), size), maxlen=0)
-            self._state = detection.settled(self._started(samples[0]))
-            self._levels = Levels()
+        if self._model != "robust":
+            raise ValueError(f'Two passes need model="robust", got {self._model!r}.')
+        deque(self._play(chunks), maxlen=0)
+        if self._state is not None:
+            self._state = detection.settled(self._state)
 
     def push(self, frame: Any) -> np.ndarray:
         """The mask of the next frame."""
@@ -145,17 +130,17 @@ class Extractor:
 
     def stream(self, chunks: Iterable[Any]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Yield (uint8 frames, masks) in pieces of its own choosing, while the next chunk loads."""
+        for played in self._play(chunks):
+            frames = played.chunk[: played.rounds].reshape(-1, *self._shape)
+            yield frames, self._sifted(np.asarray(played.outputs)[: played.rounds])
+
+    def _play(self, chunks: Iterable[Any]) -> Iterator[Played]:
         checked = filter(len, map(self._checked, chunks))
         if (first := next(checked, None)) is None:
             return
         size = min(frames_per_chunk(first[0].nbytes), 2 ** (len(first) - 1).bit_length())
-        self._started(first)
-        for played in self._play(itertools.chain([first], checked), size):
-            frames = played.chunk[: played.rounds].reshape(-1, *self._shape)
-            yield frames, self._sifted(np.asarray(played.outputs)[: played.rounds])
-
-    def _play(self, chunks: Iterable[np.ndarray], size: int) -> Iterator[Played]:
-        for played in scan_chunks(self._kernel(), self._state, chunks, size):
+        start = self._started(first)
+        for played in scan_chunks(self._kernel(), start, itertools.chain([first], checked), size):
             self._state = played.carry
             yield played
 
@@ -192,14 +177,6 @@ class Extractor:
         if frames.dtype != np.uint8:
             frames = np.fromiter(map(self._levels, frames), (np.uint8, shape), len(frames))
         return frames if len(shape) == 3 else frames[..., None]
-
-
-def _median(frames: list[np.ndarray]) -> np.ndarray:
-    """Each value's median, by a sorting network, which is far quicker than sorting short rows."""
-    for last in reversed(range(len(frames) // 2, len(frames))):
-        for k in range(last):
-            frames[k : k + 2] = np.minimum(*frames[k : k + 2]), np.maximum(*frames[k : k + 2])
-    return frames[len(frames) // 2]
 
 
 @functools.cache

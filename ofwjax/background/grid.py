@@ -56,7 +56,7 @@ def pool(image: jax.Array, side: int = CELL) -> jax.Array:
 
 def spread(cells: jax.Array, side: int = CELL) -> jax.Array:
     """Return each cell's value at its pixels, as (..., rows of cells, 1, width), like `bands`."""
-    return apart(lambda: jnp.repeat(cells, side, -1)[..., None, :], cells)
+    return jnp.repeat(cells, side, -1)[..., None, :]
 
 
 def bands(image: jax.Array, side: int = CELL) -> jax.Array:
@@ -77,19 +77,25 @@ def window(image: jax.Array, reach: int, combine: Callable[..., jax.Array]) -> j
     return apart(lambda: slide(rows, reach, combine, -1), rows)
 
 
+def placed(canvas: jax.Array, image: jax.Array, row: int, column: int) -> jax.Array:
+    """Return the canvas with the image copied onto it. `jnp.pad` would test each pixel's place."""
+    zero = _true(image).astype(jnp.int32) - 1  # at a known place, XLA would turn this into a pad
+    corner = [zero] * (image.ndim - 2) + [zero + row, zero + column]
+    return lax.dynamic_update_slice(canvas, image, corner)
+
+
 def bordered(image: jax.Array, margin: int) -> jax.Array:
-    """Return the image with a border of zeros. `jnp.pad` would test each pixel's position."""
+    """Return the image with a border of zeros."""
     *batch, height, width = image.shape
     blank = jnp.zeros((*batch, height + 2 * margin, width + 2 * margin), image.dtype)
-    corner = margin * _true(image).astype(jnp.int32)  # at a known place, XLA would pad after all
-    return lax.dynamic_update_slice(blank, image, [0 * corner] * len(batch) + [corner] * 2)
+    return placed(blank, image, margin, margin)
 
 
 def blur(cells: jax.Array, length: float) -> jax.Array:
-    """Return the sum around each cell, with weights that fall by e over `length` cells."""
+    """Return the sum around every second cell each way, with weights that fall by e in `length`."""
 
     def weights(size: int) -> jax.Array:
-        distances = abs(np.arange(size)[:, None] - np.arange(size)).astype(np.float32)
+        distances = abs(np.arange(0.5, size + 0.5, 2)[:, None] - np.arange(size)).astype(np.float32)
         return jnp.where(distances < 20 * length, jnp.exp(-distances / length), 0)
 
-    return matmul(weights(cells.shape[-2]), matmul(cells, weights(cells.shape[-1])))
+    return matmul(weights(cells.shape[-2]), matmul(cells, weights(cells.shape[-1]).T))

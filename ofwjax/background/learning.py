@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from ofwjax.background.grid import apart, average, blur, bordered, real, rms, window
+from ofwjax.background.resolution import enlarge
 
 PERIOD = 4  # frames between updates
 
@@ -27,7 +28,7 @@ _GHOST, _OBJECT = 0.2, -0.1  # the `_outline` above which a change is a ghost; b
 _GHOST_RATE = 70.0  # how much sooner than a change with no outline a ghost is replaced
 _SPECK_RATE = 5.0
 _OLDEST = 800.0  # frames of support, past which a background is trusted no more
-_SETTLED = 200.0  # the support that a first pass is worth
+_SETTLED = 100.0  # the support that a first pass is worth
 _PATIENCE = 3000.0  # frames after which an object that has stopped is background
 
 
@@ -65,7 +66,7 @@ def start(cells: jax.Array) -> History:
 
 
 def settled(history: History) -> History:
-    """Return the history with each cell's background as if it had long been seen."""
+    """Return the history with more trust in each cell, as befits what a whole clip has shown."""
     return history._replace(support=history.support + _SETTLED, doubt=0 * history.doubt)
 
 
@@ -133,4 +134,4 @@ def _outline(view: View, is_still: jax.Array, support: jax.Array) -> jax.Array:
 
     tallies = apart(tally, beside)
     votes, weights = blur(tallies, _NEAR) + _FAR_WEIGHT * blur(tallies, _FAR)
-    return votes / (weights + 0.5)
+    return enlarge(votes / (weights + 0.5), 2)[:height, :width]

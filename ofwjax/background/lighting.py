@@ -23,7 +23,7 @@ from ofwjax.methods.line_search import ofw_line_search
 from ofwjax.runners.rounds import Carry, OnlineProblem
 from ofwjax.structured.low_rank import LowRank
 
-PERIOD = 16  # frames between Frank-Wolfe steps
+PERIOD = 32  # frames between Frank-Wolfe steps
 RANK = 3
 WINDOW = 5  # frames in the matrix
 
@@ -66,7 +66,7 @@ def robust_loss(x: LowRank, batch: tuple[jax.Array, jax.Array]) -> jax.Array:
 
 def _problem(shape: tuple[int, ...]) -> OnlineProblem:
     domain = sets.NuclearBall(_RADIUS * math.sqrt(math.prod(shape)), tolerance=0.05)
-    return OnlineProblem(ofw_line_search(domain, smoothness=1.0), robust_loss, None, {}, None, None)
+    return OnlineProblem(ofw_line_search(domain, smoothness=1.0), robust_loss)
 
 
 def start(cells: jax.Array) -> tuple[Patterns, Light]:

@@ -5,7 +5,7 @@ import math
 import jax
 import jax.numpy as jnp
 
-from ofwjax.background.grid import CELL, apart, bands
+from ofwjax.background.grid import CELL, apart, bands, placed
 
 SMALLEST = 4  # the side, in the model's pixels, below which an object is cleaned away
 
@@ -20,10 +20,15 @@ def choose_scale(pixels: int, min_area: int | None) -> int:
 def whole_cells(frame: jax.Array, scale: int) -> jax.Array:
     """Return a frame as (height, width * channels), its last row and column repeated as needed."""
     side = scale * CELL  # The patterns need more cells than they have terms, so two each way.
-    extra = [(0, max(-length % side, 2 * side - length)) for length in frame.shape[:2]]
-    if any(after for _, after in extra):
-        frame = apart(lambda: jnp.pad(frame, [*extra, (0, 0)], "edge"), frame)
-    return frame.reshape(len(frame), -1)
+    height, width = (max(length + -length % side, 2 * side) for length in frame.shape[:2])
+    rows = frame.reshape(len(frame), -1)
+    if (height, width) == frame.shape[:2]:
+        return rows
+    right = jnp.tile(frame[:, -1], width - frame.shape[1])
+    padded = placed(jnp.zeros((height, width * frame.shape[2]), frame.dtype), rows, 0, 0)
+    padded = placed(padded, right, 0, rows.shape[1]) if right.size else padded
+    below = jnp.tile(jnp.append(rows[-1], right[-1]), (height - len(rows), 1))
+    return placed(padded, below, len(rows), 0) if below.size else padded
 
 
 def shrink(rows: jax.Array, channels: int, scale: int) -> list[jax.Array]:

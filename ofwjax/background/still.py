@@ -66,15 +66,18 @@ class Background(NamedTuple):
 def learn(still: Frame, frame: Frame, light: Light, shading: jax.Array, share: jax.Array) -> Frame:
     """Move each cell's pixels this share of the way to those that would explain the frame."""
     step = share[None] / jnp.maximum(light.gains, _DARKEST)
-    errors = Background.of(still, light, shading).errors(frame)
-    moves = zip(still.pixels, spread(step), errors, strict=True)
+    steps, shades = apart(lambda: (spread(step), spread(shading)), share)
+    errors = Background(still.pixels, light.gains, shades).errors(frame)
+    moves = zip(still.pixels, steps, errors, strict=True)
     pixels = [old + (size * error).reshape(old.shape) for old, size, error in moves]
     cells = still.cells + step * (frame.cells - light.gains * still.cells - shading)
     full = still.full
     if full is not None:
         side = len(full) // len(share)
         toward = bands(real(frame.full) - full, side)
-        full += (spread(share, side * len(cells)) * toward).reshape(full.shape)
+        full += (apart(lambda: spread(share, side * len(cells)), share) * toward).reshape(
+            full.shape
+        )
     return Frame(full, pixels, cells)
 
 

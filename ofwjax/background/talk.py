@@ -41,10 +41,10 @@ def default_radius(frame: PyTree) -> jax.Array:
 def _problem(radius: jax.Array, fraction: float) -> OnlineProblem:
     domain = sets.NuclearBall(radius)
     if fraction == 1:
-        return OnlineProblem(ofw(domain, horizon=_HORIZON), loss, None, {}, None, None)
+        return OnlineProblem(ofw(domain, horizon=_HORIZON), loss)
     sampling = estimators.random_entries(fraction)
     return OnlineProblem(
-        ofw_inexact(domain, horizon=_HORIZON), loss, sampling, {}, jax.random.key(0), None
+        ofw_inexact(domain, horizon=_HORIZON), loss, sampling, {}, jax.random.key(0)
     )
 
 

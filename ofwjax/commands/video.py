@@ -66,7 +66,7 @@ def background(
         raise ValueError(f"--two-pass reads its input twice, so save {source} to a file first.")
     clip, truths = _inputs(source, truth)
     if two_pass:
-        extractor.preview(_readable(_inputs(source, None)[0]))
+        extractor.preview(grouped(_readable(_inputs(source, None)[0]), frames_per_chunk))
     run = _Run(extractor, clip, truths, clip.rate or Fraction(fps))
 
     if not any(path.is_file() or any(path.glob("*")) for path in outputs):

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ofwjax.completion.archive import Arrays
+from ofwjax._archive import Arrays
 from ofwjax.completion.packed import resized
 
 _ENTRY = np.dtype([("users", np.int32), ("items", np.int32), ("ratings", np.float32)])

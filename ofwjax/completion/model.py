@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ofwjax import _archive as archive
 from ofwjax._checks import check_count, check_range
-from ofwjax.completion import archive, packed, predictor, ranking
+from ofwjax.completion import packed, predictor, ranking
 from ofwjax.completion.choices import Choices
 from ofwjax.completion.ids import Ids, as_array, check_exact
 

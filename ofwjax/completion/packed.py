@@ -11,10 +11,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ofwjax import _archive as archive
 from ofwjax._compile import compiled
 from ofwjax._scan import only_if, scan
 from ofwjax._tree import padded
-from ofwjax.completion import archive, predictor, replay
+from ofwjax.completion import predictor, replay
 from ofwjax.completion.observed import BLOCK
 from ofwjax.completion.predictor import State
 

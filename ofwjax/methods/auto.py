@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax import lax
 
 from ofwjax._checks import check_count
 from ofwjax._scan import slice_at
@@ -42,6 +43,7 @@ from ofwjax.structured.arithmetic import (
     unwrapped,
     wrapped,
 )
+from ofwjax.structured.gradients import value_and_gradient
 from ofwjax.structured.low_rank import is_low_rank
 
 _SLOTS = 32  # the vertices that the experts share
@@ -101,6 +103,13 @@ def ofw_auto(
     return transformation(Auto(as_set(domain), check_count("members", members), bool(one_gradient)))
 
 
+class Memo(NamedTuple):
+    """The experts' points in some round, and the trust."""
+
+    points: PyTree
+    trust: jax.Array
+
+
 class AutoState(NamedTuple):
     """The direction state of `ofw_auto`. The first two have a leading axis of experts."""
 
@@ -112,9 +121,28 @@ class AutoState(NamedTuple):
     x0: PyTree
     rounds: jax.Array  # since the first gradient that was not zero
 
+    def memo(self) -> Memo:
+        """Return what is needed to judge this round's play when its loss arrives late."""
+        return Memo(self.iterates.point(self.x0), self.safeguard.trust())
+
     def mean_residual(self) -> PyTree:
         """Return the way from the mixture to the mean of the experts' targets."""
         return weighted_mean(self.forecasts.residual, self.mixture.weights())
+
+
+class _Then(NamedTuple):
+    """The point that was played in a round that arrives late, its gradient, and that `Memo`."""
+
+    point: PyTree
+    gradient: PyTree
+    points: PyTree
+    trust: jax.Array
+
+    def experts_losses(self, loss: Objective | None) -> jax.Array:
+        """Return what each expert lost. Linearised losses that come late make the weights swing."""
+        if loss is None:
+            return lax.map(lambda x: slope(self.gradient, displacement(x, self.point)), self.points)
+        return lax.map(loss, self.points) - loss(self.point)
 
 
 @pytree_class
@@ -162,10 +190,19 @@ class Auto:
         if not jax.tree.leaves(params):  # a mask left this optimiser nothing
             return params, state._replace(count=count)
         memory, x = state.direction_state, unwrapped(widen(params))
+        then = None
+        if (late := getattr(value_fn, "late", None)) and len(late.memos) == 1:
+            played = unwrapped(widen(late.point))
+            then = _Then(played, as_terms(gradient, played), *late.memos[0])
+            if loss is None:
+                x = played
+            else:  # A loss that has arrived tells more about where the params are now.
+                _, fresh = value_and_gradient(value_fn, params)  # type: ignore[arg-type]
+                gradient = each_leaf(lambda x, g: g if is_low_rank(x) else widen(g), params, fresh)
         if memory.iterates.needs_vertices() or state.gap is not None:
             segment, state = call_oracle(self.domain, gradient, params, state)
             memory = self._with_vertices(memory, segment, x)
-        memory = self._learn(memory, x, as_terms(gradient, x), loss)
+        memory = self._learn(memory, x, as_terms(gradient, x), loss, then)
 
         weights, trust = memory.mixture.weights(), memory.safeguard.trust()
         point = memory.iterates.mixed(self.domain, weights, memory.x0, trust)
@@ -189,22 +226,27 @@ class Auto:
             scales=memory.scales._replace(diameter=diameter),
         )
 
-    def _learn(self, memory: AutoState, x: PyTree, g: PyTree, loss: Objective | None) -> AutoState:
-        """The state after a round at x, where the gradient was g."""
+    def _learn(
+        self, memory: AutoState, x: PyTree, g: PyTree, loss: Objective | None, then: _Then | None
+    ) -> AutoState:
+        """The state after a round whose gradient at x is g. `then` is how a late one was played."""
         iterates, forecasts, mixture, scales, safeguard, x0, count = memory
         rounds = real_like(count, scales.diameter)
         scales, travel = scales.with_gradient(length(g), rounds), displacement(x, x0)
-        regret = slope(g, travel)
+        played, gradient, _, trust = then or _Then(x, g, None, safeguard.trust())
+        regret = slope(gradient, displacement(played, x0))
 
         def nearest(target: PyTree) -> PyTree:
             fastest = iterates._replace(parts=slice_at(iterates.parts, 0))
             return fastest.moved(self.domain, target, exact=False).point(x)
 
         if loss is None:
-            safeguard = safeguard.after_linearised(regret)
+            safeguard = safeguard.after_linearised(regret, trust)
             descents = assumed_descents(g, scales, length(travel))
         else:
-            safeguard = safeguard.after(real_like(loss(x) - loss(x0), regret), regret, rounds)
+            safeguard = safeguard.after(
+                real_like(loss(played) - loss(x0), regret), regret, rounds, trust
+            )
             descents, scales = measured_descents(loss, nearest, x, g, scales, rounds)
         mean_residual = memory.mean_residual()
 
@@ -218,6 +260,8 @@ class Auto:
         rates = Rates.of(settings_for(self.experts, rounds), rounds, mixture.weights())
         kinds = np.minimum(np.arange(self.experts) + (self.experts == 1), 1).astype(np.uint32)
         parts, forecasts, losses = each_expert(step, iterates.parts, forecasts, rates, kinds)
+        if then is not None:
+            losses = real_like(then.experts_losses(loss), losses)
         mixture = select(rounds > 0, reweigh(mixture, losses), mixture)  # at first they all tie
         count = jnp.where((count > 0) | (scales.gradient_norm > 0), optax.safe_increment(count), 0)
         iterates = iterates._replace(parts=parts)

@@ -5,10 +5,12 @@ from typing import Any, NamedTuple, Protocol
 import jax
 import jax.numpy as jnp
 
-from ofwjax._tree import PyTree, is_traced, pytree_class, real_like, static, wide_zeros
+from ofwjax._tree import PyTree, cast_like, is_traced, pytree_class, real_like, static, wide_zeros
 from ofwjax.linalg.products import multiply
+from ofwjax.linalg.trees import add, difference
 from ofwjax.methods.rates import Rate, rate_at
 from ofwjax.methods.segment import each_leaf
+from ofwjax.sets.arguments import shapes
 from ofwjax.structured.low_rank import is_low_rank
 from ofwjax.structured.memory import Memory
 from ofwjax.structured.terms import Terms
@@ -39,6 +41,46 @@ class Gradient:
         self, gradient: PyTree, state: tuple[()], params: PyTree, count: jax.Array, **extra: Any
     ) -> tuple[PyTree, tuple[()]]:
         return gradient, state
+
+
+class OptimisticState(NamedTuple):
+    last_hint: PyTree
+    rule_state: PyTree
+
+
+@pytree_class
+class Optimistic:
+    """Another rule, fed `g + hint - last hint`: it counts the hint now, and corrects it later.
+
+    The hint is optax's keyword `hint`, a guess at the next gradient, or else this gradient. With
+    exact hints, the rule sees each gradient one round early. The idea is that of Rakhlin and
+    Sridharan, "Online Learning with Predictable Sequences" (2013), <https://arxiv.org/abs/1208.3728>.
+    """
+
+    rule: DirectionRule = Gradient()
+
+    def init(self, params: PyTree) -> OptimisticState:
+        return OptimisticState(wide_zeros(params), self.rule.init(params))
+
+    def update(
+        self,
+        gradient: PyTree,
+        state: OptimisticState,
+        params: PyTree,
+        count: jax.Array,
+        **extra: Any,
+    ) -> tuple[PyTree, OptimisticState]:
+        hint = gradient if extra.get("hint") is None else extra["hint"]
+        if shapes(hint) != shapes(gradient):
+            raise ValueError(
+                f"A hint needs the params' shapes, {shapes(params)}; got {shapes(hint)}."
+            )
+        hint = cast_like(hint, gradient)
+        corrected = add(difference(gradient, state.last_hint), hint)
+        direction, rule_state = self.rule.update(
+            corrected, state.rule_state, params, count, **extra
+        )
+        return direction, OptimisticState(hint, rule_state)
 
 
 class AverageState(NamedTuple):

@@ -18,10 +18,11 @@ from numpy.typing import ArrayLike
 
 from ofwjax import sets
 from ofwjax._checks import check_range
-from ofwjax._tree import PyTree, Scalar, as_float, is_traced, pytree_class, ravel, real_like, widen
+from ofwjax._tree import PyTree, Scalar, as_float, is_traced, pytree_class, ravel, widen
 from ofwjax.linalg.products import matmul
 from ofwjax.linalg.trees import add
 from ofwjax.methods import rounding
+from ofwjax.methods.entropic import EntropicDescent
 from ofwjax.methods.interface import Method, transformation
 from ofwjax.methods.kernel import FrankWolfe, FrankWolfeState
 from ofwjax.methods.leader import hazan_leader
@@ -76,22 +77,6 @@ def _check_mixing(mixing: ArrayLike) -> jax.Array | np.ndarray:
     if not is_traced(mixing) and not _is_doubly_stochastic(np.asarray(mixing, float), np):
         raise ValueError(f"Each row and each column of mixing must sum to 1. {remedy}")
     return mixing
-
-
-@pytree_class
-class EntropicDescent(ProjectedDescent):
-    """`x <- x exp(-step_size g)`, scaled back onto the simplex."""
-
-    def descend(
-        self, point: PyTree, scaled_gradient: PyTree, threshold: PyTree
-    ) -> tuple[PyTree, PyTree]:
-        weights, unravel = ravel(point)
-        # A weight that has rounded to zero could never grow again.
-        logits = (
-            jnp.log(jnp.maximum(weights, jnp.finfo(weights.dtype).tiny)) - ravel(scaled_gradient)[0]
-        )
-        radius = real_like(self.domain.radius, weights)  # type: ignore[attr-defined]
-        return unravel(radius * jax.nn.softmax(logits)), threshold
 
 
 @pytree_class

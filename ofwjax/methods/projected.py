@@ -100,9 +100,7 @@ class ProjectedDescent:
         self, point: PyTree, state: DescentState, params: PyTree
     ) -> tuple[PyTree, DescentState]:
         """Return the updates that move the params to `point`, and the next round's state."""
-        move = jax.tree.map(
-            lambda new, old: jnp.where(state.is_valid, new - old, jnp.nan), point, widen(params)
-        )
+        move = _move(point, params, state.is_valid)
         if state.remainder is not None:
             state = state._replace(remainder=jax.tree.map(rounding.lost_in_rounding, move, params))
         return cast_like(move, params), state._replace(count=optax.safe_increment(state.count))
@@ -139,3 +137,14 @@ def projected_descent(domain: Domain, step_size: Rate) -> optax.GradientTransfor
     domain = as_set(domain)
     check_projectable(domain)
     return transformation(ProjectedDescent(domain, check_rate("step_size", step_size, math.inf)))
+
+
+def updates_to(point: PyTree, params: PyTree, is_valid: jax.Array) -> PyTree:
+    """Return the updates that move the params to the point, or NaN unless `is_valid`."""
+    return cast_like(_move(point, params, is_valid), params)
+
+
+def _move(point: PyTree, params: PyTree, is_valid: jax.Array) -> PyTree:
+    return jax.tree.map(
+        lambda new, old: jnp.where(is_valid, new - old, jnp.nan), point, widen(params)
+    )

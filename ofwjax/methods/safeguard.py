@@ -29,22 +29,21 @@ class Safeguard(NamedTuple):
         """Return the share of the way from the start to the learner's point that may be played."""
         return jnp.where(self.cushion < self.risk, self.cushion / safe_scale(self.risk), 1)
 
-    def after(self, regret: jax.Array, linearised: jax.Array, rounds: jax.Array) -> Safeguard:
-        """Return the state after one more round. The risk is the worst case, so at most G D."""
+    def after(
+        self, regret: jax.Array, linearised: jax.Array, rounds: jax.Array, trust: jax.Array
+    ) -> Safeguard:
+        """Return the state after a round played at this trust. The risk is at most G D."""
         # By convexity the linearised regret is the larger, unless rounding has spoilt the other.
         regret = jnp.where(jnp.isfinite(regret), jnp.minimum(regret, linearised), linearised)
-        risk = jnp.maximum(self.risk, self._at_full_trust(regret))
+        risk = jnp.maximum(self.risk, regret / safe_scale(trust))
         share = _GRANT_ROUNDS / (rounds + _GRANT_ROUNDS) / (rounds + _GRANT_ROUNDS + 1)
         return Safeguard(jnp.maximum(self.cushion - regret, 0) + 2 * share * risk, risk)
 
-    def after_linearised(self, regret: jax.Array) -> Safeguard:
+    def after_linearised(self, regret: jax.Array, trust: jax.Array) -> Safeguard:
         """Return `after`, for a regret that is only `<gradient, x - x0>`.
 
         That has mean zero at a minimum, so the cushion must absorb its noise. The risk is a root of
         a sum of squares, so at most G D sqrt(T).
         """
-        risk = norm(jnp.stack([self.risk, self._at_full_trust(regret)]))
+        risk = norm(jnp.stack([self.risk, regret / safe_scale(trust)]))
         return Safeguard(jnp.maximum(self.cushion - regret, 0) + 2 * (risk - self.risk), risk)
-
-    def _at_full_trust(self, regret: jax.Array) -> jax.Array:
-        return regret / safe_scale(self.trust())

@@ -5,7 +5,7 @@ import inspect
 from annotationlib import Format
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import optax
@@ -18,16 +18,25 @@ from ofwjax.structured.low_rank import is_low_rank
 type Objective = Callable[[PyTree], jax.Array]
 
 
+class Late(NamedTuple):
+    """Where a loss that arrives late was suffered, and each method's `memo()` of that moment."""
+
+    point: PyTree
+    memos: list[PyTree]
+
+
 @dataclass(frozen=True, eq=False)
 class ValueFn:
     """The `value_fn` that the runners pass, together with its gradient at the params.
 
     A method also records its `Step` in `steps`, since some optax wrappers refuse a new keyword.
+    If the loss is `late`, the gradient is that at the point which was played.
     """
 
     function: Objective
     gradient: PyTree
     matches: bool = True
+    late: Late | None = None
     steps: list[Any] = field(default_factory=list)
     trace: object = field(default_factory=trace_state)
 

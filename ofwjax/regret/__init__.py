@@ -1,7 +1,7 @@
 """Regret with a certificate, the measures of change that bound it, and the bound itself."""
 
 from ofwjax.regret.bounds import constant_step_bound
-from ofwjax.regret.curves import dynamic, static
+from ofwjax.regret.curves import dynamic, interval, static
 from ofwjax.regret.intervals import Regret
 from ofwjax.regret.variation import (
     gradient_variation,
@@ -15,6 +15,7 @@ __all__ = [
     "constant_step_bound",
     "dynamic",
     "gradient_variation",
+    "interval",
     "loss_variation",
     "loss_variation_lower",
     "path_length",

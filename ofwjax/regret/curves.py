@@ -1,7 +1,8 @@
-"""Dynamic and static regret: the public functions, which check arguments and give warnings."""
+"""Dynamic, static and interval regret: the public functions, which check arguments and give warnings."""
 
 import warnings
 from collections.abc import Callable
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +19,7 @@ from ofwjax.regret.intervals import (
     static_interval,
 )
 from ofwjax.regret.losses import Losses, prepare, real_dtype
+from ofwjax.regret.windows import window_intervals
 from ofwjax.runners.numbering import recall_first_round
 from ofwjax.runners.rounds import Generated
 from ofwjax.sets import Domain
@@ -40,7 +42,8 @@ def dynamic(
 
     Each round's minimum is bracketed in turn, starting from the last minimiser. The interval holds
     for any convex loss, smooth or not, and allows for rounding. If it ends wider than `tolerance`,
-    `tight` is False and, outside JAX transformations, there is a warning.
+    `tight` is False and, outside JAX transformations, there is a warning. A linear loss takes one
+    oracle call a round.
 
     Args:
         losses: The losses suffered, with rounds on the last axis. Any leading axes, such as those
@@ -113,6 +116,42 @@ def static(
     return _measure(
         static_interval, losses, rounds, domain, params, comparator, tolerance, max_steps
     )
+
+
+def interval(
+    losses: ArrayLike,
+    loss_fn: LossFn,
+    domain: Domain,
+    params: PyTree,
+    stream: PyTree,
+    *,
+    length: int,
+    tolerance: Scalar = 0.01,
+    max_steps: int = 3000,
+    key: jax.Array | None = None,
+    first_round: Scalar | None = None,
+) -> Regret:
+    """Bounds on the static regret of every window of `length` consecutive rounds.
+
+    Each window is measured against its own best fixed point, and certified as in `dynamic`. The
+    largest of these regrets is the adaptive regret at that length. The other arguments are those
+    of `dynamic`, but `tolerance` is a share of the largest regret in size, and each of a window's
+    `max_steps` gradients reads all its rounds.
+
+    Returns:
+        A `Regret` whose entry k is for the rounds from k to `k + length - 1`. Its
+        `comparator_losses` bound each window's least total loss from below.
+
+    >>> from ofwjax import sets
+    >>> costs = jnp.array([[1.0], [1.0], [-1.0]])  # the best points of two rounds lose -2 and 0
+    >>> interval(jnp.ones(3), jnp.vdot, sets.Box(-1, 1), jnp.zeros(1), costs, length=2).upper.round(2)
+    Array([4., 2.], dtype=float32)
+    """
+    rounds = _rounds_of(losses, stream, key, first_round, loss_fn)
+    if check_count("length", length) > rounds.rounds:
+        raise ValueError(f"length must be at most the {rounds.rounds} rounds, got {length}.")
+    windows = partial(window_intervals, length=int(length))
+    return _measure(windows, losses, rounds, domain, params, None, tolerance, max_steps)
 
 
 def _rounds_of(

@@ -11,9 +11,9 @@ from ofwjax._compile import compiled, constant
 from ofwjax._scan import scan
 from ofwjax._tree import PyTree, Scalar, cast_like, real_like
 from ofwjax.corrective.active_set import ActiveSet
-from ofwjax.regret.losses import Losses
+from ofwjax.regret.losses import Linearisation, Losses
 from ofwjax.regret.rounding import rounding_error
-from ofwjax.regret.solver import SLOTS, Bracket, Solver, start_and_extent
+from ofwjax.regret.solver import SLOTS, Bracket, Solver, linear_minimum, start_and_extent
 from ofwjax.sets import Set
 
 # Every entry of a static regret curve depends on the one comparator, so it is found more precisely.
@@ -47,7 +47,15 @@ def dynamic_interval(
 ) -> Regret:
     """`dynamic`, on checked arguments."""
     error = rounding_error(params, rounds.width(params))
-    if comparator is None:
+    if comparator is None and rounds.is_linear(params):
+        lower, upper = linear_minima(
+            lambda t: rounds.linearise(params, rounds.batch(t)),
+            rounds.rounds,
+            domain,
+            params,
+            error,
+        )
+    elif comparator is None:
         best_losses = jnp.nanmin(losses.reshape(-1, rounds.rounds), axis=0)
         arguments = constant((best_losses, domain, params, tolerance))
         lower, upper = _minima(rounds, *arguments, error, max_steps)
@@ -65,6 +73,22 @@ def dynamic_interval(
         _, (values, sizes) = scan(comparator_loss, None, jnp.arange(rounds.rounds, dtype=jnp.int32))
         lower, upper = values - error * sizes, values + error * sizes
     return _regret(_accumulate(losses, upper, -1), _accumulate(losses, lower, 1), lower, tolerance)
+
+
+def linear_minima(
+    linearise: Callable[[jax.Array], Linearisation],
+    count: int,
+    domain: Set,
+    x: PyTree,
+    error: float,
+) -> tuple[jax.Array, jax.Array]:
+    """Lower and upper bounds on the minima of so many linear losses, each linearised at x."""
+
+    def bounds(_: None, index: jax.Array) -> tuple[None, tuple[jax.Array, jax.Array]]:
+        lowest, rounding = linear_minimum(*constant((domain, x, linearise(index))), error)
+        return None, (lowest - rounding, lowest + rounding)
+
+    return scan(bounds, None, jnp.arange(count, dtype=jnp.int32))[1]
 
 
 def _minima(
@@ -101,7 +125,7 @@ def _minima(
         search = solver.solve(iterate, step_size)
         bracket = search.bracket
         unspent = jnp.nan_to_num(saved + round_budget(bracket) - bracket.width, posinf=0, neginf=0)
-        bounds = _ordered_bounds(bracket, target_width(bracket))
+        bounds = ordered_bounds(bracket, target_width(bracket))
         return (search.iterate, search.step_size, unspent), bounds
 
     zero = jnp.zeros((), losses.dtype)
@@ -127,7 +151,7 @@ def static_interval(
         domain, params = constant((domain, params))
 
         def target_width(bracket: Bracket) -> jax.Array:
-            sizes = _distance_from_zero(totals - bracket.upper, totals - bracket.lower)
+            sizes = distance_from_zero(totals - bracket.upper, totals - bracket.lower)
             return 0.9 * tolerance * jnp.where(jnp.isnan(sizes), jnp.inf, sizes).min()
 
         x0, extent = start_and_extent(domain, params)
@@ -136,7 +160,7 @@ def static_interval(
         )
         start = ActiveSet.start(domain, x0, SLOTS)
         bracket = solver.solve(start, jnp.zeros((), losses.dtype)).bracket
-        low, high = _ordered_bounds(bracket, target_width(bracket))
+        low, high = ordered_bounds(bracket, target_width(bracket))
         values = rounds.values(bracket.best)
         above = jnp.full_like(values, high - low)
         below = above.at[-1].set(jnp.where(jnp.isfinite(high), bracket.upper_rounding, high))
@@ -166,7 +190,7 @@ def _accumulate(losses: jax.Array, comparator_losses: jax.Array, sign: int) -> j
     return jnp.cumsum(terms, -1) + sign * error
 
 
-def _distance_from_zero(lower: jax.Array, upper: jax.Array) -> jax.Array:
+def distance_from_zero(lower: jax.Array, upper: jax.Array) -> jax.Array:
     return jnp.maximum(jnp.maximum(lower, -upper), 0)
 
 
@@ -174,11 +198,11 @@ def _regret(
     lower: jax.Array, upper: jax.Array, comparator_losses: jax.Array, tolerance: Scalar
 ) -> Regret:
     low, high = lower[..., -1], upper[..., -1]
-    tight = high - low <= tolerance * _distance_from_zero(low, high)
+    tight = high - low <= tolerance * distance_from_zero(low, high)
     return Regret(lower, upper, tight, comparator_losses)
 
 
-def _ordered_bounds(bracket: Bracket, target_width: jax.Array) -> tuple[jax.Array, jax.Array]:
+def ordered_bounds(bracket: Bracket, target_width: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The bounds in order. If they cross by more than rounding explains, they are infinite."""
     lower, upper = bracket.lower, bracket.upper
     crossed = lower - upper > target_width + 1000 * bracket.rounding

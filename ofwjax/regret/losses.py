@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.interpreters.partial_eval import dce_jaxpr
 from jax.typing import DTypeLike
 
 from ofwjax._checks import check_floating
@@ -91,6 +93,24 @@ class Losses(Batches):
     """`loss_fn(x, batch)` for each round of a stream."""
 
     loss_fn: LossFn
+
+    def window(self, start: jax.Array, length: int) -> Losses:
+        """The losses of so many rounds, from this one on."""
+        if isinstance(self.stream, Generated):
+            stream = Generated(self.stream.make_batch, length)
+            return replace(self, stream=stream, first_round=self.first_round + start)
+        rows = jax.tree.map(lambda a: lax.dynamic_slice_in_dim(a, start, length), self.stream)
+        return replace(self, stream=rows)
+
+    def is_linear(self, x: PyTree) -> bool:
+        """Whether the program of a loss's gradient never reads the point."""
+
+        def gradient(x: PyTree, t: jax.Array) -> PyTree:
+            return jax.grad(self.value)(x, self.batch(t))
+
+        jaxpr = jax.make_jaxpr(gradient)(x, jnp.int32(0)).jaxpr
+        _, is_read = dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
+        return not any(is_read[:-1])
 
     def width(self, x: PyTree) -> int:
         """About how many entries one round's loss reads."""

@@ -81,6 +81,15 @@ def start_and_extent(domain: Set, params: PyTree) -> tuple[PyTree, jax.Array]:
     return toward(params, vertex, 0.01), tree_norm(difference(vertex, opposite))
 
 
+def linear_minimum(
+    domain: Set, x: PyTree, at_x: Linearisation, error: float
+) -> tuple[jax.Array, jax.Array]:
+    """The least value of a linearisation on the domain, and its rounding error: one oracle call."""
+    lowest, size = domain.min_linear(at_x.gradient)
+    rounding = error * (at_x.magnitude + absolute_inner(at_x.gradient, x) + size)
+    return at_x.value - (inner(at_x.gradient, x) - lowest), rounding
+
+
 @dataclass(frozen=True)
 class Solver:
     """Brackets the minimum of one loss on the domain.
@@ -169,11 +178,9 @@ class Solver:
         return select(better.upper < bracket.upper, better, bracket)
 
     def _update_lower(self, bracket: Bracket, x: PyTree, new: Linearisation) -> Bracket:
-        lowest, size = self.domain.min_linear(new.gradient)
-        rounding = self.error * (new.magnitude + absolute_inner(new.gradient, x) + size)
-        lower = new.value - (inner(new.gradient, x) - lowest) - rounding
-        better = bracket._replace(lower=lower, lower_rounding=rounding)
-        return select(lower > bracket.lower, better, bracket)
+        lowest, rounding = linear_minimum(self.domain, x, new, self.error)
+        better = bracket._replace(lower=lowest - rounding, lower_rounding=rounding)
+        return select(better.lower > bracket.lower, better, bracket)
 
     def _descend(self, search: Search) -> Search:
         def step(loop: tuple) -> tuple:

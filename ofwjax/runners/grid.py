@@ -4,6 +4,7 @@ import functools
 import inspect
 import math
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
@@ -15,6 +16,7 @@ from ofwjax._tree import PyTree, as_array, is_traced, pytree_class, static
 from ofwjax.estimators import Estimator, LossFn
 from ofwjax.methods.value_fn import parameters_of
 from ofwjax.metrics import Metrics
+from ofwjax.runners.feedback import Feedback, make_feedback
 from ofwjax.runners.horizon import Result, play_horizon
 from ofwjax.runners.rounds import Generated, OnlineProblem, make_problem
 from ofwjax.runners.sparse import has_sparse
@@ -116,6 +118,7 @@ class _Wanted(NamedTuple):
     loss_fn: tuple[str, ...]
     params: tuple[str, ...]
     make_batch: tuple[str, ...]
+    estimator: tuple[str, ...]
 
 
 @pytree_class
@@ -130,7 +133,9 @@ class ProblemFamily:
     key: jax.Array | None
     estimator: Estimator | None
     metrics: Metrics | None
+    feedback: Feedback
     wanted: _Wanted = static(init=False)
+    sweeps_delay: bool = static(init=False)
 
     def __post_init__(self) -> None:
         if not callable(self.make_opt):
@@ -144,9 +149,16 @@ class ProblemFamily:
             _wanted(self.loss_fn, names, 2),
             _wanted(self.params, names) if _is_function(self.params) else (),
             _wanted(self.stream.make_batch, names, 2) if generated else (),
+            _wanted(self.estimator, names, 4) if self.estimator else (),
         )
         object.__setattr__(self, "wanted", wanted)
         used = {name for taken in wanted for name in taken}
+        object.__setattr__(self, "sweeps_delay", "delay" in names and "delay" not in used)
+        if self.sweeps_delay:
+            used.add("delay")
+            longest = make_feedback(self.loss_fn, np.ravel(names["delay"]), False, None, None).slots
+            feedback = replace(self.feedback, delay=0, first_round=0, slots=longest)
+            object.__setattr__(self, "feedback", feedback)
         if unused := [name for name in names if name not in {*used, *_RESERVED}]:
             raise TypeError(
                 f"Nothing takes the grid's {unused}. Name each as an argument of make_opt, of "
@@ -191,6 +203,12 @@ class ProblemFamily:
             key = jax.random.key(seed) if key is None else jax.random.fold_in(key, seed)
         opt = bind(self.make_opt, self.wanted.make_opt)()
         loss_fn = bind(self.loss_fn, self.wanted.loss_fn)
-        problem = make_problem(opt, loss_fn, stream, key, self.estimator, self.metrics)
+        estimator, feedback = self.estimator, self.feedback
+        if estimator and self.wanted.estimator:
+            estimator = bind(estimator, self.wanted.estimator)
+        if self.sweeps_delay:
+            feedback = replace(feedback, delay=point["delay"])
+        feedback = feedback.from_round(0, None)
+        problem = make_problem(opt, loss_fn, stream, key, estimator, self.metrics, feedback)
         params = jax.tree.map(as_array, params)
         return problem, params, opt.init(params), stream

@@ -1,6 +1,7 @@
 """The scan under every runner, and what it reports."""
 
 import warnings
+from dataclasses import replace
 from typing import NamedTuple
 
 import jax
@@ -9,6 +10,7 @@ import jax.numpy as jnp
 from ofwjax._scan import scan
 from ofwjax._tree import PyTree, Scalar, is_traced, padded_like
 from ofwjax.metrics import kernel_states, track_gap
+from ofwjax.runners.feedback import learner_state
 from ofwjax.runners.iterates import is_finite, is_long_array, params_of
 from ofwjax.runners.rounds import Carry, Generated, OnlineProblem, count_rounds
 from ofwjax.structured.low_rank import holds_low_rank
@@ -48,6 +50,7 @@ def play_horizon(
     length = count_rounds(stream)
     batches = None if isinstance(stream, Generated) else stream
     inputs = first_round + jnp.arange(length, dtype=jnp.int32), batches
+    state = problem.with_memory(state, params, batches)
     start = Carry(params, track_gap(state) if problem.metrics else state, jnp.int32(0))
     start = _in_lasting_form(problem, start, inputs, whole=stop is None)
     end, (losses, records) = scan(problem.step, start, inputs, stop)
@@ -68,17 +71,25 @@ def play_horizon(
 def _in_lasting_form(problem: OnlineProblem, start: Carry, inputs: PyTree, whole: bool) -> Carry:
     """The first carry, in the form and with the room that a trace of one round shows it to need."""
 
-    def after_a_round(carry: Carry) -> Carry:
-        first = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), inputs)
-        return jax.eval_shape(problem.step, carry, first)[0]
-
+    first = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), inputs)
     if holds_low_rank(start.params):  # an average's room depends on what the loss reads
-        return padded_like(start, after_a_round(start))
+        return _with_room(problem, start, first)
     # A scaled iterate's rounding depends on where the rounds are cut, which a stream's must not.
-    if whole and is_long_array(start.params):
+    if whole and not problem.feedback.has_memory and is_long_array(start.params):
         scaled = start._replace(params=Scaled.of(start.params))
-        return scaled if isinstance(after_a_round(scaled).params, Scaled) else start
+        after = jax.eval_shape(problem.step, scaled, first)[0]
+        return scaled if isinstance(after.params, Scaled) else start
     return start
+
+
+def _with_room(problem: OnlineProblem, start: Carry, first: PyTree) -> Carry:
+    if not problem.feedback.slots:
+        return padded_like(start, jax.eval_shape(problem.step, start, first)[0])
+    # A late update is made inside a loop, where the state cannot grow.
+    prompt = replace(problem, feedback=replace(problem.feedback, delay=None, slots=0))
+    state = start.state._replace(queue=None) if prompt.feedback.previous else start.state.learner
+    grown = _with_room(prompt, start._replace(state=state), first).state
+    return start._replace(state=start.state._replace(learner=learner_state(grown)))
 
 
 def count_unconverged(state: PyTree) -> jax.Array:

@@ -1,14 +1,18 @@
 """A whole horizon as one compiled scan."""
 
+from dataclasses import replace
+
 import jax
 import numpy as np
 import optax
+from jax.typing import ArrayLike
 
 from ofwjax._checks import check_floating
 from ofwjax._compile import compiled
 from ofwjax._tree import PyTree, Scalar, as_array
 from ofwjax.estimators import Estimator, LossFn
 from ofwjax.metrics import Metrics
+from ofwjax.runners.feedback import Hint, make_feedback
 from ofwjax.runners.horizon import Result, play_horizon, report
 from ofwjax.runners.host import to_device
 from ofwjax.runners.numbering import choose_first_round, remember_first_round
@@ -28,6 +32,9 @@ def run(
     key: jax.Array | None = None,
     estimator: Estimator | None = None,
     metrics: Metrics | None = None,
+    delay: ArrayLike | None = None,
+    hint: Hint | None = None,
+    previous: bool = False,
 ) -> Result:
     """Play every round of `stream` with any optax optimiser, in one `lax.scan`.
 
@@ -49,6 +56,12 @@ def run(
             number, so a run that is continued with the same key draws what an unbroken one does.
         estimator: Gives the learner an estimate of the gradient; see `ofwjax.estimators`.
         metrics: Functions of a round, by name, to record; see `ofwjax.metrics`.
+        delay: Round t's gradient reaches the learner at the end of round `t + delay`. One whole
+            number, or one for each round. The learner takes a step for each gradient that arrives.
+        hint: `hint(params, batch)` guesses the next round's gradient. The optimiser gets it as the
+            keyword `hint`, which `methods.Optimistic` reads.
+        previous: If True, the loss is `loss_fn(params, batch, previous)`, and also sees the params
+            of the round before. In the first round those are the start.
 
     Returns:
         A `Result`, with the final params and state, and each round's loss and metrics.
@@ -67,11 +80,12 @@ def run(
     >>> bool(result.losses[-1] < 0.01 < result.losses[0])
     True
     """
-    count_rounds(stream)
-    problem = make_problem(opt, loss_fn, stream, key, estimator, metrics)
+    feedback = make_feedback(loss_fn, delay, previous, hint, count_rounds(stream))
+    problem = make_problem(opt, loss_fn, stream, key, estimator, metrics, feedback)
     check_floating(params, structured=estimator is None)
     params = jax.tree.map(as_array, params)
     first_round = choose_first_round(first_round, state, problem.is_random)
+    problem = replace(problem, feedback=feedback.from_round(first_round, state))
     continued = np.bool_(state is not None)
     state = starting_state(opt, params, state)
     stream = to_device(hold(stream))

@@ -1,7 +1,9 @@
 """Streams that do not fit in memory, or never end."""
 
+import itertools
 import os
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from operator import itemgetter
 from typing import Any
 
@@ -10,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax.tree_util import Partial
+from jax.typing import ArrayLike
 
 from ofwjax._checks import check_count, check_floating
 from ofwjax._compile import compiled
@@ -18,10 +21,11 @@ from ofwjax.estimators import Estimator, LossFn
 from ofwjax.metrics import Metrics, track_gap
 from ofwjax.runners.checkpoint import Checkpoint, open_store
 from ofwjax.runners.chunks import Played, copy, grouped, rounds_per_chunk, scan_chunks
+from ofwjax.runners.feedback import Hint, make_feedback
 from ofwjax.runners.horizon import Result, play_horizon, report
 from ofwjax.runners.numbering import choose_first_round
 from ofwjax.runners.rounds import OnlineProblem, count_rounds, make_problem
-from ofwjax.runners.sparse import as_ragged
+from ofwjax.runners.sparse import as_ragged, hold
 from ofwjax.runners.stream_checkpoint import Progress, StreamCheckpoint, joined
 from ofwjax.runners.vetting import find_fault, raise_for, starting_state
 
@@ -43,6 +47,9 @@ def run_stream(
     key: jax.Array | None = None,
     estimator: Estimator | None = None,
     metrics: Metrics | None = None,
+    delay: ArrayLike | None = None,
+    hint: Hint | None = None,
+    previous: bool = False,
     curves: bool = True,
     on_chunk: Callable[[Result], bool | None] | None = None,
     checkpoint: Checkpoint | str | os.PathLike[str] | None = None,
@@ -50,8 +57,8 @@ def run_stream(
     """Play any Python iterable as `run` does, in chunks of rounds that share one compilation.
 
     Args:
-        opt, loss_fn, params, state, first_round, key, estimator, metrics: As in `run`, so params
-            may be an `ofwjax.LowRank`.
+        opt, loss_fn, params, state, first_round, key, estimator, metrics, delay, hint, previous:
+            As in `run`, so params may be an `ofwjax.LowRank`.
         batches: Yields each round's batch. On resuming from a checkpoint, the rounds already
             played are read again, checked and skipped. For a source that can seek, or cannot be
             read twice, pass a function from the first round wanted to such an iterable. A batch
@@ -75,7 +82,8 @@ def run_stream(
     >>> run_stream(ofw(sets.L1Ball(), 0.1), loss_fn, jnp.zeros(2), targets).losses.shape
     (100,)
     """
-    problem = make_problem(opt, loss_fn, None, key, estimator, metrics)
+    feedback = make_feedback(loss_fn, delay, previous, hint, None)
+    problem = make_problem(opt, loss_fn, None, key, estimator, metrics, feedback)
     check_floating(params, structured=estimator is None)
     if chunk_size is not None:
         check_count("chunk_size", chunk_size)
@@ -84,14 +92,27 @@ def run_stream(
     state = starting_state(opt, params, state)
     raise_for(_find_fault(opt, params, state, np.bool_(continued)))
     start = params, track_gap(state) if metrics else state, first
+    if feedback.slots:
+        problem = replace(problem, feedback=replace(feedback, first_round=first))
     kernel = Partial(_play_chunk, problem)
+
+    def with_memory(carry: PyTree, chunk: PyTree) -> PyTree:
+        """The feedback's memory depends on the batches, so it waits for the first chunk."""
+        batches = hold(jax.tree.map(itemgetter(slice(1)), chunk)) if feedback.slots else None
+        like = jax.eval_shape(lambda tree: tree, batches)
+        return carry[0], problem.with_memory(carry[1], carry[0], like), carry[2]
 
     def open_at(first_round: int, size: int | None) -> Iterator[PyTree]:
         items = batches(first_round) if callable(batches) else batches
-        return (
+        chunks = (
             map(as_ragged, filter(count_rounds, items))
             if chunked
             else grouped(items, size or rounds_per_chunk)
+        )
+        return (
+            _within(chunks, len(feedback.delay) - first_round)
+            if np.ndim(feedback.delay)
+            else chunks
         )
 
     def restarted(carry: PyTree) -> PyTree:
@@ -101,9 +122,15 @@ def run_stream(
     with open_store(checkpoint) as store:
         if store is None:
             chunks = open_at(0, chunk_size)
+            if feedback.has_memory and (head := next(chunks, None)) is not None:
+                progress = progress._replace(carry=with_memory(start, head))
+                chunks = itertools.chain([head], chunks)
         else:
             saver = StreamCheckpoint(store, kernel, start, chunk_size)
-            progress, chunks = saver.resume(progress, open_at, callable(batches), curves, restarted)
+            seeks = callable(batches)
+            progress, chunks = saver.resume(
+                progress, open_at, seeks, curves, restarted, with_memory
+            )
             chunk_size = saver.chunk_size
         # A chunk that was read ahead would be lost to a live source if `on_chunk` ended the stream.
         played = scan_chunks(kernel, progress.carry, chunks, chunk_size, on_chunk is None)
@@ -113,6 +140,13 @@ def run_stream(
     return jax.device_put(
         Result(carry[0], carry[1], losses, jnp.int32(-1), jnp.int32(unconverged), records)
     )
+
+
+def _within(chunks: Iterator[PyTree], delays: int) -> Iterator[PyTree]:
+    for chunk in chunks:
+        if (delays := delays - count_rounds(chunk)) < 0:
+            raise ValueError("The stream has more rounds than `delay` has numbers.")
+        yield chunk
 
 
 def _follow(

@@ -11,6 +11,7 @@ import numpy as np
 from ofwjax._tree import PyTree
 from ofwjax.runners.checkpoint import Snapshot, Store, checksum
 from ofwjax.runners.chunks import Kernel, copy, scan_chunks
+from ofwjax.runners.feedback import FeedbackState
 from ofwjax.runners.identity import TRIAL_ROUNDS, Identity
 from ofwjax.runners.migration import read_state
 from ofwjax.runners.rounds import count_rounds
@@ -60,10 +61,12 @@ class StreamCheckpoint:
         seeks: bool,
         curves: bool,
         init: Callable[[PyTree], PyTree],
+        with_memory: Callable[[PyTree, PyTree], PyTree],
     ) -> tuple[Progress, Iterator[PyTree]]:
         """The saved progress, or else `fresh`, and the chunks still to play.
 
-        `init` gives a carry a new optimiser state, for `migration.read_state`.
+        `init` gives a carry a new optimiser state, for `migration.read_state`. `with_memory`
+        gives it what the feedback must remember of such a chunk.
         """
         snapshot = self.store.load()
         played = snapshot.step if snapshot else 0
@@ -80,6 +83,8 @@ class StreamCheckpoint:
             return fresh, chunks
 
         self._first = copy(hold(jax.tree.map(itemgetter(slice(1)), head[0])))
+        self._start = with_memory(self._start, head[0])
+        fresh = fresh._replace(carry=self._start)
         self._data = [0] * len(_contents(self._first, 1))
         self.chunk_size = self.chunk_size or count_rounds(head[0])
         if snapshot and seeks:
@@ -102,7 +107,9 @@ class StreamCheckpoint:
 
         self._identity.check(snapshot, replays)
         history = [snapshot.read("curves", trial, leading_axes=1)] if curves else []
-        free_axes = 2 if holds_low_rank(self._start) else 0  # an average grows in its first round
+        # An average grows in its first round, and a queue of sparse batches with their capacity.
+        is_queued = isinstance(self._start[1], FeedbackState) and has_sparse(self._first)
+        free_axes = 2 if holds_low_rank(self._start) or is_queued else 0
         carry = read_state(snapshot, "carry", self._start, init, free_axes)
         progress = Progress(carry, played, history, int(snapshot.read("unconverged", 0)))
         return progress, chunks if seeks else self._skip(chunks, snapshot)

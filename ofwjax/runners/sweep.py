@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax.typing import ArrayLike
 
 from ofwjax._checks import check_range
 from ofwjax._compile import Bound, compiled
@@ -19,6 +20,7 @@ from ofwjax._tree import PyTree, is_key, working_dtype
 from ofwjax.estimators import Estimator, LossFn
 from ofwjax.metrics import Metrics
 from ofwjax.runners.checkpoint import Checkpoint, Snapshot, Store, checksum, open_store
+from ofwjax.runners.feedback import Hint, make_feedback
 from ofwjax.runners.grid import ProblemFamily, make_grid
 from ofwjax.runners.horizon import Result, report
 from ofwjax.runners.host import aligned_empty, from_host, to_host
@@ -32,6 +34,7 @@ from ofwjax.runners.layout import (
     thread_count,
 )
 from ofwjax.runners.migration import read_state
+from ofwjax.runners.rounds import count_rounds
 from ofwjax.runners.sparse import hold
 from ofwjax.runners.sweep_result import SweepResult
 from ofwjax.runners.vetting import raise_for
@@ -54,6 +57,9 @@ def sweep(
     key: jax.Array | None = None,
     estimator: Estimator | None = None,
     metrics: Metrics | None = None,
+    delay: ArrayLike | None = None,
+    hint: Hint | None = None,
+    previous: bool = False,
     curves: bool = True,
     iterates: bool = True,
     memory: float = 1e9,
@@ -66,13 +72,14 @@ def sweep(
 
     Args:
         make_opt: Builds the optimiser from a point's values, given as keywords.
-        loss_fn, params, stream, key, estimator, metrics: As in `run`, so params may be an
-            `ofwjax.LowRank` and the stream may hold sparse matrices. `params` may also be a
-            function of a point's values.
+        loss_fn, params, stream, key, estimator, metrics, delay, hint, previous: As in `run`, so
+            params may be an `ofwjax.LowRank` and the stream may hold sparse matrices. `params` may
+            also be a function of a point's values.
         grid: Each key is an axis of the result, in the order written. A tuple of names, with a
             list of tuples, varies them together. A value goes to whichever of `make_opt`,
-            `loss_fn`, a `params` function and a `Generated` stream's `make_batch` names it.
-            "params" and "stream" replace those arguments, and "seed" sets the key.
+            `loss_fn`, the estimator, a `params` function and a `Generated` stream's `make_batch`
+            names it. "params" and "stream" replace those arguments, and so does "delay" if no
+            function names it. "seed" sets the key.
         curves: If False, keep each point's summaries but not its curves.
         iterates: If False, drop the final params and states.
         memory: The bytes to work in, on each device. The result that is kept comes on top.
@@ -91,8 +98,15 @@ def sweep(
     {'step_size': 0.05}
     """
     check_range("memory", memory, open_low=True, remedy="It is a number of bytes.")
+    feedback = make_feedback(
+        loss_fn,
+        delay,
+        previous,
+        hint,
+        None if stream is None or delay is None else count_rounds(stream),
+    )
     family = ProblemFamily(
-        make_grid(grid), make_opt, loss_fn, params, hold(stream), key, estimator, metrics
+        make_grid(grid), make_opt, loss_fn, params, hold(stream), key, estimator, metrics, feedback
     )
     keep = _Keep(curves, iterates)
     trace = play_point.bind(family, np.int32(0))

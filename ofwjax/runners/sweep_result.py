@@ -8,6 +8,7 @@ import numpy as np
 
 from ofwjax._tree import PyTree, pytree_class
 from ofwjax.runners.grid import Grid
+from ofwjax.runners.horizon import Result
 
 if TYPE_CHECKING:
     import pandas
@@ -56,6 +57,22 @@ class SweepResult:
         By default those are the seeds and the streams. A setting that failed anywhere along them
         is out.
         """
+        index, averaged = self._best_setting(over)
+        point = self.grid.point(index)
+        skipped = {name for axis in averaged for name in self.grid.axes[axis]}
+        plain = jax.tree.map(lambda x: x.item() if x.ndim == 0 else x, point)
+        return {name: plain[name] for name in point if name not in skipped}
+
+    def best_result(self, over: str | Iterable[str] | None = None) -> Result:
+        """The curves, params and state at `best(over)`, with the averaged axes still in front."""
+        index, averaged = self._best_setting(over)
+        position = np.unravel_index(index, self.grid.shape)
+        place = tuple(slice(None) if k in averaged else int(i) for k, i in enumerate(position))
+        fields = (getattr(self, name) for name in Result._fields)
+        return Result(*jax.tree.map(lambda x: x[place], tuple(fields)))
+
+    def _best_setting(self, over: str | Iterable[str] | None) -> tuple[int, tuple[int, ...]]:
+        """The flat index of a point with the best mean, and the axes of that mean."""
         names = _REPETITIONS if over is None else (over,) if isinstance(over, str) else tuple(over)
         averaged = self._averaged(names)
         usable = {*_REPETITIONS, *(name for axis in averaged for name in self.grid.axes[axis])}
@@ -65,10 +82,7 @@ class SweepResult:
                 f"got {unusable}."
             )
         scores = self._scores().mean(averaged, keepdims=True)
-        point = self.grid.point(self._lowest(np.broadcast_to(scores, self.grid.shape)))
-        skipped = {name for axis in averaged for name in self.grid.axes[axis]}
-        plain = jax.tree.map(lambda x: x.item() if x.ndim == 0 else x, point)
-        return {name: plain[name] for name in point if name not in skipped}
+        return self._lowest(np.broadcast_to(scores, self.grid.shape)), averaged
 
     def to_xarray(self) -> xarray.Dataset:
         """The summaries, the losses and the scalar metrics, labelled by the grid."""

@@ -22,6 +22,7 @@ from ofwjax.linalg.trees import select, times
 from ofwjax.methods.interface import is_unwrapped
 from ofwjax.methods.probe import Probe, made_up_point, pattern
 from ofwjax.metrics import kernel_states, track_gap
+from ofwjax.runners.feedback import FeedbackState, learner_state
 from ofwjax.sets.base import epsilon
 from ofwjax.structured.low_rank import holds_low_rank
 
@@ -72,6 +73,8 @@ def starting_state(opt: optax.GradientTransformation, params: PyTree, state: PyT
     """The optimiser's first state, or the given one with the room that `LowRank` params need."""
     if state is None:
         return opt.init(params)
+    if isinstance(state, FeedbackState):
+        return state._replace(learner=starting_state(opt, params, state.learner))
     if not holds_low_rank(params):
         return state
     fresh = opt.init(params)
@@ -85,7 +88,7 @@ def find_fault(
     opt: optax.GradientTransformation, params: PyTree, state: PyTree, continued: Any = None
 ) -> Scalar:
     """A `Fault`. The state's points are checked only if `continued` is true, as `init` did that."""
-    wrapped = not is_unwrapped(opt)
+    wrapped, state = not is_unwrapped(opt), learner_state(state)
     # No link can change the gradient or the step of a LowRank.
     if not _flags(state) or (continued is None and not wrapped) or holds_low_rank(params):
         return jnp.int32(Fault.NONE)

@@ -8,9 +8,10 @@ from typing import Any
 import jax
 import numpy as np
 
+from ofwjax import _archive as archive
 from ofwjax._checks import check_count, check_range
 from ofwjax._compile import compiled
-from ofwjax.completion import archive, headers
+from ofwjax.completion import headers
 from ofwjax.completion.gaps import rounds
 from ofwjax.completion.gaps.rounds import BLOCK
 
