@@ -24,6 +24,7 @@ nav:
   - Matrices too large to form: low-rank.md
   - Solving one problem: solve.md
   - Measuring regret: regret.md
+  - Feedback and comparisons: comparing.md
   - Matrix completion: completion.md
   - Gaps in a table of series: gaps.md
   - Ratings and recommendations: ratings.md

@@ -1,4 +1,4 @@
-"""A paper's experiments: a table, and a figure in the current folder, for each of three problems."""
+"""A paper's experiments: for each of three problems, a table and a figure in a PNG file."""
 
 from functools import partial
 
@@ -27,14 +27,10 @@ def costs(key, t):  # Noisy travel times on a 6 x 6 grid.
     return 2 + jnp.sin(t / 100 + np.arange(60)) + jax.random.uniform(key, (60,))
 
 
+nuclear = sets.NuclearBall(30)
 problems = {
     "logistic": (examples, lambda x, rows: jax.nn.softplus(-rows @ x).mean(), sets.L1Ball(5), 50),
-    "completion": (
-        entries,
-        lambda x, b: (b[0] * (x - b[1]) ** 2).mean(),
-        sets.NuclearBall(30),
-        (30, 30),
-    ),
+    "completion": (entries, lambda x, b: jnp.mean(b[0] * (x - b[1]) ** 2), nuclear, (30, 30)),
     "paths": (costs, jnp.vdot, sets.DagPaths(streets, 0, 35), 60),
 }
 rates, bounds = np.geomspace(1e-3, 1, 7), {"gradient_bound": np.geomspace(1e-5, 10, 7)}

@@ -1,6 +1,6 @@
 """A character transformer on a text file, trained by Scion beside Muon and AdamW.
 
-    python examples/transformer.py shakespeare.txt --plot loss.png
+    python examples/transformer.py shakespeare.txt --out loss.png
 
 Scion runs at its defaults. The rivals' learning rates are the best that `python -m
 benchmarks.training` found for this model on the "tiny Shakespeare" text.
@@ -99,16 +99,16 @@ def main():
     parser.add_argument("--width", type=int, default=64, help="a multiple of 4")
     parser.add_argument("--steps", type=int, default=600)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--plot", type=Path, default=Path("loss.png"))
+    parser.add_argument("--out", type=Path, default=Path("loss.png"))
     options = parser.parse_args()
-    if options.plot.exists():
-        parser.error(f"{options.plot} exists. Choose another name with --plot.")
+    if options.out.exists():
+        parser.error(f"{options.out} exists. Choose another name with --out.")
     steps = options.steps
     task = problem(options.text, options.width, steps, options.seed)
     optimisers = {
         "Scion": ofwjax.scion(horizon=steps, inputs=("embed",), outputs=("head",)),
         "Muon": muon(layers.trapezoid(steps, 0.02)),
-        "AdamW": optax.adamw(layers.trapezoid(steps, 0.01)),
+        "AdamW": optax.adamw(layers.trapezoid(steps, 0.005)),
     }
     figure, (by_step, by_time) = plt.subplots(1, 2, figsize=(9, 3.5), sharey=True, layout="tight")
     for name, opt in optimisers.items():
@@ -119,7 +119,7 @@ def main():
     by_step.set(xlabel="Step", ylabel="Validation loss, in nats a character")
     by_time.set(xlabel="Seconds of training")
     by_step.legend()
-    figure.savefig(options.plot, dpi=110)
+    figure.savefig(options.out, dpi=110)
 
 
 if __name__ == "__main__":

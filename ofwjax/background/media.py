@@ -204,9 +204,12 @@ def _as_shown(frame: Any) -> np.ndarray:
 
 
 class SideBySide:
-    """An H.264 video of each frame beside the background and the mask."""
+    """An H.264 video of each frame beside the background and the mask, halved above 1080p."""
 
     def __init__(self, path: Path, rate: Fraction, height: int, width: int) -> None:
+        step = 2 if height * width > 2**21 else 1  # the encoder would take 700 MB for three of 4K
+        self._kept = np.s_[::step, ::step]
+        height, width = -(-height // step), -(-width // step)
         rows, columns = height + height % 2, 3 * width + width % 2  # the codec needs even sides
         self._canvas = np.zeros((rows, columns, 3), np.uint8)
         self._panels = np.hsplit(self._canvas[:height, : 3 * width], 3)
@@ -219,10 +222,10 @@ class SideBySide:
     def write(self, frames: np.ndarray, background: np.ndarray, masks: np.ndarray) -> None:
         """Add frames and their masks, beside one background."""
         left, middle, right = self._panels
-        middle[:] = background
+        middle[:] = background[self._kept]
         for frame, mask in zip(frames, masks, strict=True):
-            left[:] = frame
-            right[..., 0] = right[..., 1] = right[..., 2] = mask * np.uint8(255)
+            left[:] = frame[self._kept]
+            right[..., 0] = right[..., 1] = right[..., 2] = mask[self._kept] * np.uint8(255)
             self._container.mux(self._stream.encode(av.VideoFrame.from_ndarray(self._canvas)))
 
     def close(self) -> None:

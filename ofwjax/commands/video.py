@@ -25,6 +25,7 @@ from ofwjax.runners.chunks import grouped
 
 _OUTPUTS = ("background.png", "masks", "side_by_side.mp4")
 _SCENE_FRAMES = 300
+_REDRAW = 16  # frames between two pictures of the background, for the video
 
 
 def background(
@@ -133,7 +134,8 @@ class _Run:
             # `disable=None` shows the bar only on a terminal.
             bar = stack.enter_context(tqdm(total=self.clip.length, unit=" frames", disable=None))
             for frames, masks in self.extractor.stream(grouped(self.clip.frames, frames_per_chunk)):
-                self.latest = self.extractor.background
+                if -self.done % _REDRAW < len(masks):
+                    self.latest = self.extractor.background
                 if not self.done:  # a clip with no readable frame leaves nothing behind
                     folder.mkdir(parents=True, exist_ok=True)
                     stack.callback(lambda: Image.fromarray(self.latest).save(picture))
@@ -148,6 +150,8 @@ class _Run:
                         self.total = self.total.plus(score(mask, true))
                         self.scored += 1
                 bar.update(len(masks))
+            if self.done:
+                self.latest = self.extractor.background
 
     def report(self, out: Path) -> None:
         """Print what was written, and its score."""

@@ -94,7 +94,8 @@ def compare(
     >>> from ofwjax import ofw, sets
     >>> loss_fn = lambda x, target: jnp.sum((x - target) ** 2)
     >>> methods = {"OFW": (ofw, {"step_size": [0.001, 0.05, 0.9]})}
-    >>> table = compare(methods, loss_fn, sets.L1Ball(), jnp.zeros(2), jnp.full((200, 2), 0.4)).table
+    >>> targets = jnp.full((200, 2), 0.4)
+    >>> table = compare(methods, loss_fn, sets.L1Ball(), jnp.zeros(2), targets).table
     >>> table.setting.to_dict(), table.oracle_calls["OFW"].item()
     ({'OFW': {'step_size': 0.05}, 'Standing still': {}}, 200)
     """

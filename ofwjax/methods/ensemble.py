@@ -93,7 +93,8 @@ def ader(
     Reference: <https://arxiv.org/abs/1810.10815>
 
     >>> from ofwjax import run, sets
-    >>> losses = run(ader(sets.Box(0.0, 1.0), 1.0, 50), jnp.vdot, jnp.zeros(1), -jnp.ones((50, 1))).losses
+    >>> opt = ader(sets.Box(0.0, 1.0), gradient_bound=1.0, horizon=50)
+    >>> losses = run(opt, jnp.vdot, jnp.zeros(1), -jnp.ones((50, 1))).losses
     >>> round(float(losses[-1]), 3)
     -1.0
     """

@@ -161,7 +161,8 @@ def hazan_kale_ofw(domain: Domain, gradient_bound: Scalar) -> optax.GradientTran
         x <- (1 - s) x + s LMO(d),  with s = 1 / sqrt(t)
 
     For any convex losses, the static regret is O(T^(3/4)), and it needs no horizon. The constants
-    were not checked against the paper. The arguments are those of `online_conditional_gradient`.
+    are this library's, and the tests hold that rate on hard losses.
+    The arguments are those of `online_conditional_gradient`.
 
     Returns:
         An optax optimiser.

@@ -129,8 +129,8 @@ def decentralised_mirror_descent(
 
     Take convex losses with bounded gradients, dynamics A that expand no distance, and comparators
     that stray from the dynamics by C_T in all. With the step size tuned to those, the dynamic
-    regret is O(sqrt((1 + C_T) T / spectral_gap(W))). The details were not checked against the
-    paper. A point that the dynamics take out of the domain is projected back.
+    regret is O(sqrt((1 + C_T) T / spectral_gap(W))). The tests hold the rate in T, on a moving
+    target. A point that the dynamics take out of the domain is projected back.
 
     Args:
         domain: One agent's set: any that `projected_descent` takes, or a simplex if entropic.

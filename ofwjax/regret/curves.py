@@ -1,4 +1,4 @@
-"""Dynamic, static and interval regret: the public functions, which check arguments and give warnings."""
+"""Dynamic, static and interval regret: the public functions, which check and warn."""
 
 import warnings
 from collections.abc import Callable
@@ -144,7 +144,8 @@ def interval(
 
     >>> from ofwjax import sets
     >>> costs = jnp.array([[1.0], [1.0], [-1.0]])  # the best points of two rounds lose -2 and 0
-    >>> interval(jnp.ones(3), jnp.vdot, sets.Box(-1, 1), jnp.zeros(1), costs, length=2).upper.round(2)
+    >>> regret = interval(jnp.ones(3), jnp.vdot, sets.Box(-1, 1), jnp.zeros(1), costs, length=2)
+    >>> regret.upper.round(2)
     Array([4., 2.], dtype=float32)
     """
     rounds = _rounds_of(losses, stream, key, first_round, loss_fn)

@@ -15,6 +15,7 @@ import optax
 from ofwjax import _archive as archive
 from ofwjax._checks import check_floating
 from ofwjax._compile import compiled
+from ofwjax._scan import only_if
 from ofwjax._tree import PyTree, as_array
 from ofwjax.estimators import Estimator, LossFn
 from ofwjax.linalg.reductions import max_magnitude
@@ -29,6 +30,7 @@ from ofwjax.structured.low_rank import holds_low_rank
 FORMAT = 1
 _SMALL = 2048  # entries, up to which copying an array costs less than passing it separately
 
+_ONE_KERNEL = 2**16  # entries in a state, up to which a round is worth compiling as a loop
 _find_fault = compiled(find_fault)
 
 
@@ -62,6 +64,7 @@ class _Layout:
 
 
 _layout = functools.cache(_Layout)
+type _Held = tuple[_Layout, list[jax.Array]]
 
 
 def _pack(tree: PyTree) -> tuple[_Layout, list[jax.Array]]:
@@ -79,15 +82,24 @@ def _part(layout: _Layout, buffers: list[jax.Array], field: int) -> PyTree:
     return layout.unpack(buffers)[field]
 
 
-def _step(problem: OnlineProblem, held: tuple[_Layout, list], batch: PyTree) -> tuple[tuple, Any]:
+def _step(problem: OnlineProblem, held: _Held, batch: PyTree) -> tuple[_Held, jax.Array]:
     """Play a round. Its loss is NaN unless the batch, that loss and the next params are finite."""
-    before = held[0].unpack(held[1])
-    after, (loss, _) = problem.step(before, (before.good_rounds, batch))
-    floats = [x for x in jax.tree.leaves(batch) if jnp.issubdtype(x.dtype, jnp.inexact)]
-    is_good = (after.good_rounds > before.good_rounds) & is_finite(after.params)
-    return _pack(after), jnp.where(
-        is_good & jnp.isfinite(max_magnitude([loss, floats])), loss, jnp.nan
-    )
+
+    def play(loop: tuple[_Held, Any]) -> tuple[_Held, jax.Array]:
+        layout, buffers = loop[0]
+        before = layout.unpack(buffers)
+        after, (loss, _) = problem.step(before, (before.good_rounds, batch))
+        floats = [x for x in jax.tree.leaves(batch) if jnp.issubdtype(x.dtype, jnp.inexact)]
+        is_good = (after.good_rounds > before.good_rounds) & is_finite(after.params)
+        is_good &= jnp.isfinite(max_magnitude([loss, floats]))
+        return _pack(after), jnp.where(is_good, loss, jnp.nan)
+
+    (layout, _), loss = jax.eval_shape(play, (held, None))
+    if layout is not held[0] or sum(buffer.size for buffer in held[1]) > _ONE_KERNEL:
+        return play((held, None))
+    # XLA makes one kernel of a small loop, where each operation would otherwise be a task.
+    once = held[1][0].ravel()[0] != -jnp.inf  # true, but not in a way that XLA could prove
+    return only_if(once, play, (held, jnp.full((), jnp.nan, loss.dtype)))
 
 
 class Learner:
@@ -162,7 +174,7 @@ class Learner:
         archive.write(path, arrays | {"learner_format": FORMAT, "dtypes": dtypes}, overwrite)
 
     def load(self, path: str | os.PathLike[str]) -> Learner:
-        """Take up what was saved by a learner with this method and these shapes, and return self."""
+        """Take up what a learner with this method and these shapes saved, and return self."""
         like = self._carry()
         with archive.reading(path, "learner", "learner_format", FORMAT) as arrays:
             dtypes = archive.from_json(arrays["dtypes"])

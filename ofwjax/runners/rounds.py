@@ -173,8 +173,8 @@ def _pending(t: Any, params: PyTree, previous: PyTree, batch: PyTree, state: PyT
 
 def _no_further_queries(point: PyTree) -> jax.Array:
     raise TypeError(
-        "Under bandit feedback, a method cannot evaluate the loss anywhere else. Use one that takes "
-        "one gradient a round, such as ofw_inexact or ofw_auto(domain, one_gradient=True)."
+        "Under bandit feedback, a method cannot evaluate the loss anywhere else. Use one that "
+        "takes one gradient, such as ofw_inexact or ofw_auto(domain, one_gradient=True)."
     )
 
 

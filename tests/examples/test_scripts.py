@@ -36,9 +36,19 @@ def test_both_algorithms_track_the_drifting_matrix(script):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "known"), [("msci", 1.5057), ("nyse-o", 250.5971)])
+@pytest.mark.usefixtures("standard_promotion")
 def test_the_best_constant_portfolio(script, data, name, known):
     wealth = script("portfolio", "final wealth", data / "prices" / f"{name}.npz")
     assert wealth[-1] == pytest.approx(known, rel=1e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("standard_promotion")
+def test_scion_learns_a_text_as_well_as_its_rivals(script, tmp_path):
+    words = np.random.default_rng(0).choice(["frank ", "wolfe ", "oracle ", "vertex "], 3000)
+    (tmp_path / "text").write_text("".join(words))
+    scion, *rivals = script("transformer", "loss", tmp_path / "text", "--width", 16, "--steps", 100)
+    assert scion < min(rivals) + 0.03 < 1  # guessing among its 16 characters loses 2.8
 
 
 @pytest.mark.slow

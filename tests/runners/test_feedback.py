@@ -171,10 +171,9 @@ def test_bandit_queries_are_feasible_and_unbiased_along_the_domain(make, domain,
 def test_a_bandit_is_charged_for_its_queries_and_learns():
     box, start = sets.Box(-1.0, 1.0), jnp.zeros(1)
     options = {"estimator": estimators.two_point(box, start), "key": jax.random.key(0)}
-    result = ofwjax.sweep(
-        lambda: ofwjax.ofw(box, 0.02), squared, start, jnp.full((200, 1), 0.3), {"exploration": [0.5]},
-        metrics={"x": metrics.iterate}, **options,
-    )  # fmt: skip
+    problem = partial(ofwjax.ofw, box, 0.02), squared, start, jnp.full((200, 1), 0.3)
+    grid = {"exploration": [0.5]}
+    result = ofwjax.sweep(*problem, grid, metrics={"x": metrics.iterate}, **options)
     centres = 0.5 * result.metrics["x"][0, :, 0]
     assert_allclose(result.losses[0], (centres - 0.3) ** 2 + 0.25, rtol=1e-5)
     assert abs(centres[-1] - 0.3) < 0.02
