@@ -1,7 +1,8 @@
 """Background extraction beside OpenCV.
 
 `python -m benchmarks.video FOLDER...` prints the table of F-measures, for clips in the layout of
-changedetection.net. `FOLDER:20` leaves a clip's first 20 frames unscored.
+changedetection.net. `FOLDER:20` leaves a clip's first 20 frames unscored, and `--lamp` adds a
+swinging, uneven light to each clip.
 """
 
 import sys
@@ -47,6 +48,14 @@ def without_patterns(frames):
         jax.clear_caches()
         masks = background.extract(frames, fraction=1 - 1e-9).masks  # not the cached kernel
     return masks
+
+
+def under_a_lamp(frames):
+    sides = np.linspace(-0.3, 0.3, frames.shape[2], dtype=np.float32)[:, None]
+    gains = (1 + min(t / 400, 1) * np.sin(t / 15) * sides for t in range(len(frames)))
+    return np.stack(
+        [np.uint8((f * gain).clip(0, 255)) for f, gain in zip(frames, gains, strict=True)]
+    )
 
 
 def error(masks, truth):
@@ -111,9 +120,10 @@ def main():
         "First frame": first_frame,
     }
     print(f"| Clip | {' | '.join(methods)} |\n|---|" + "--:|" * len(methods))
-    for argument in sys.argv[1:]:
+    for argument in (a for a in sys.argv[1:] if a != "--lamp"):
         folder, _, unscored = argument.partition(":")
         frames, truth = sequence(Path(folder), int(unscored or 0))
+        frames = under_a_lamp(frames) if "--lamp" in sys.argv else frames
         scores = (background.score(method(frames), truth).f_measure for method in methods.values())
         print(f"| {Path(folder).name} | {' | '.join(f'{s:.3f}' for s in scores)} |", flush=True)
 

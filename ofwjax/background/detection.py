@@ -12,6 +12,7 @@ from ofwjax.background.grid import apart, average, pool, real
 from ofwjax.background.lighting import Light
 from ofwjax.background.still import Frame
 from ofwjax.linalg import noise
+from ofwjax.linalg.trees import select
 
 _SHAKEN = 1.5  # times the usual error, from which the camera may have moved
 _OUTLIER = 10.0  # grey levels, past which an error counts no more
@@ -102,27 +103,32 @@ def _follow_camera(state: State, frame: Frame) -> State:
 
 def _learn(settings: Settings, state: State, frame: Frame, shading: jax.Array) -> State:
     """Update the still picture and the patterns of light, each when its turn has come."""
-    light, marked, seen = state.light, state.marked, state.seen
+    marked, seen = state.marked, state.seen
 
     def sampled() -> jax.Array:
         return noise.uniform(seen, marked.shape) < settings.fraction
 
-    def learn_still(pair: tuple[Frame, learning.History]) -> tuple[Frame, learning.History]:
-        picture, history = pair
+    def learn_still(old: tuple[Frame, learning.History, Light]) -> tuple:
+        picture, history, light = old
         distances = still.Background.of(picture, light, shading).distances(frame)
         view = learning.View(frame.cells, light.gains * picture.cells + shading, distances, marked)
         history, share = apart(lambda: learning.update(history, view, seen, sampled()), distances)
-        return still.learn(picture, frame, light, shading, share), history
+        plain = Light(0 * light.gains + 1, 0 * light.offsets, 0 * light.weights)
+        afresh = learning.start(frame.cells), plain, 0 * shading, 0 * share + 1
+        is_stale = still.is_too_dark(picture, frame)
+        history, light, shade, share = select(is_stale, afresh, (history, light, shading, share))
+        return still.learn(picture, frame, light, shade, share), history, light
 
-    def learn_patterns(pair: tuple[lighting.Patterns, Light]) -> tuple[lighting.Patterns, Light]:
+    def learn_patterns(old: tuple[lighting.Patterns, Light]) -> tuple:
+        patterns, light = old
         differences = frame.cells - light.gains * picture.cells - light.offsets
-        patterns = lighting.learn(pair[0], differences, sampled() & (marked == 0))
+        patterns = lighting.learn(patterns, differences, sampled() & (marked == 0))
         return patterns, light._replace(weights=0 * light.weights)
 
-    pair = state.still, state.history
-    picture, history = only_if(seen % learning.PERIOD == 0, learn_still, pair)
-    patterns, after = only_if(seen % lighting.PERIOD == 3, learn_patterns, (state.patterns, light))
-    return state._replace(still=picture, patterns=patterns, light=after, history=history)
+    old = state.still, state.history, state.light
+    picture, history, light = only_if(seen % learning.PERIOD == 0, learn_still, old)
+    patterns, light = only_if(seen % lighting.PERIOD == 3, learn_patterns, (state.patterns, light))
+    return state._replace(still=picture, patterns=patterns, light=light, history=history)
 
 
 def background(state: State) -> jax.Array:

@@ -106,7 +106,7 @@ def update(
     pace = jnp.maximum(PERIOD * _GAIN, PERIOD / (real(seen) + PERIOD))
     noise += jnp.minimum(pace * jnp.where(is_marked, under, 1), 1) * change
     first = 0.7 * jnp.exp(jnp.log(view.distance + 0.1).mean())  # a noisy camera shows at once
-    noise = jnp.where(seen <= 2 * PERIOD, jnp.maximum(noise, first), noise)
+    noise = jnp.where(seen <= PERIOD, jnp.maximum(noise, first), noise)
     return History(
         noise, support, doubt * real(~is_replaced), view.colours, is_lost & ~is_new
     ), gain

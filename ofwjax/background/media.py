@@ -24,18 +24,14 @@ READ_ERRORS = *_BUILT_IN_ERRORS, Image.DecompressionBombError, av.FFmpegError
 class Clip(NamedTuple):
     """RGB uint8 frames, read on demand. One that cannot be used raises a ValueError that names it.
 
-    `paths` are the files, where each file of a folder is one frame.
+    Where each file of a folder is one frame, it has their `paths` and any `numbers` in their names.
     """
 
     frames: Iterator[np.ndarray]
     length: int | None
     rate: Fraction | None
+    numbers: list[int] | None = None
     paths: list[Path] | None = None
-
-    @property
-    def numbers(self) -> list[int] | None:
-        """The numbers in the files' names, if they have any."""
-        return numbers_of(self.paths) if self.paths else None
 
 
 def open_clip(path: Path) -> Clip:
@@ -55,7 +51,9 @@ def open_clip(path: Path) -> Clip:
 def _image_clip(paths: list[Path], rate: Fraction | None) -> Clip:
     length = sum(_count(_pages(path)) or 1 for path in paths)
     frames = _as_rgb((path, read_pages(path)) for path in paths)
-    return Clip(frames, length, rate, paths if length == len(paths) else None)
+    if length != len(paths):
+        return Clip(frames, length, rate)
+    return Clip(frames, length, rate, numbers_of(paths), paths)
 
 
 def _count(frames: Iterator[Any]) -> int:

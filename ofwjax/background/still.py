@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from ofwjax.background import alignment, resolution
-from ofwjax.background.grid import CELL, apart, bands, pool, real, rms, spread
+from ofwjax.background.grid import CELL, apart, average, bands, pool, real, rms, spread
 from ofwjax.background.lighting import Light
 
 _DARKEST = 0.3  # a smaller gain would magnify a frame's noise too much in the still picture
@@ -79,6 +79,16 @@ def learn(still: Frame, frame: Frame, light: Light, shading: jax.Array, share: j
             full.shape
         )
     return Frame(full, pixels, cells)
+
+
+def is_too_dark(still: Frame, frame: Frame) -> jax.Array:
+    """Whether nearly all that is visible is far brighter than in the picture, as after a fade-in.
+
+    A gain would then magnify the picture's noise, and could not show what the dark had hidden.
+    """
+    now, before = average(frame.cells), average(still.cells)
+    visible, brighter = real(now > 8).mean(), real((now > 8) & (now > 1.5 * before + 3)).mean()
+    return brighter > jnp.maximum(0.85 * visible, 0.4)
 
 
 def moved(still: Frame, frame: Frame, light: Light, shift: jax.Array) -> Frame:

@@ -43,6 +43,8 @@ class Layer(NamedTuple):
 def assign(layout: Layout, is_input: bool, is_output: bool, spectral: SpectralBall) -> Layer:
     """Return an array's role and ball. At radius 1, each changes its outputs by about unit RMS."""
     shape, axes = layout.shape, layout.axes
+    if 0 in shape:
+        return Layer(layout, "vector", LinfBall(), 1.0)
     if axes is None:
         if len(shape) < 2:
             return Layer(layout, "vector", L2Ball(), math.sqrt(math.prod(shape)))

@@ -33,7 +33,7 @@ def scion(
     rho: Rate = 0.2,
     radii: Mapping[str, Rate] | None = None,
     axes: Mapping[str, Mapping[str, Any]] | None = None,
-    dtype: Any = jnp.float32,
+    dtype: Any = "float32",
     spectral: SpectralBall | None = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Train a network by `ofw_inexact`, with a norm ball for each layer.

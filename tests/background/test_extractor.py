@@ -34,6 +34,8 @@ GROUNDS = {
     "a light on one side": lambda t: TEXTURE + 0.3 * t * RAMP,
     "a changing colour": lambda t: TEXTURE * [1 + t / 600, 1, 1 - t / 600],
     "from black": lambda t: TEXTURE * (t >= 5),
+    "one black frame": lambda t: TEXTURE * (t >= 1),
+    "a fade-in": lambda t: TEXTURE * min(t / 40, 1),
     "noisy leaves": lambda t: (
         TEXTURE + LEAVES * np.random.default_rng(t).normal(0, 25, TEXTURE.shape)
     ),

@@ -179,12 +179,6 @@ SETS = {
         lambda g: lengths(g, 0).sum(),
         shape=(2, 3, 4),
     ),
-    "each_matrix": ball(
-        lambda r: sets.EachMatrix(sets.NuclearBall(r), batch_axis=1, in_axis=2),
-        lambda x: max(singular(x[:, k]).sum() for k in range(2)),
-        lambda g: sum(singular(g[:, k])[0] for k in range(2)),
-        shape=(3, 2, 4),
-    ),
     "spectraplex": semidefinite(sets.Spectraplex, min, lambda e: abs(e.sum() - 1)),
     "unit_spectraplex": semidefinite(
         sets.UnitSpectraplex, lambda e: min(e[0], 0), lambda e: e.sum() - 1, side=18
@@ -219,6 +213,12 @@ SETS = {
         [0.1],
         exact_diameter=False,
         native=False,
+    ),
+    "each_matrix": ball(
+        lambda r: sets.EachMatrix(sets.NuclearBall(r), batch_axis=1, in_axis=2),
+        lambda x: max(singular(x[:, k]).sum() for k in range(2)),
+        lambda g: sum(singular(g[:, k])[0] for k in range(2)),
+        shape=(3, 2, 4),
     ),
 }
 NATIVE = [name for name, entry in SETS.items() if entry.native]
