@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ofwjax.linalg.products import dot, matmul, multiply
+from ofwjax.linalg.products import coarse_product, dot, matmul, multiply
 
 type Polynomial = tuple[float, float, float]  # the coefficients of x, x^3 and x^5
 
@@ -103,9 +103,7 @@ def _steps_on_gram(
     """Apply the polynomials to a wide matrix, which is read twice however many they are."""
 
     def product(a: jax.Array, b: jax.Array) -> jax.Array:
-        if dtype is None:
-            return matmul(a, b)
-        return jnp.matmul(a.astype(dtype), b.astype(dtype), preferred_element_type=x.dtype)
+        return matmul(a, b) if dtype is None else coarse_product(a, b, jnp.dtype(dtype))
 
     gram, scale = product(x, x.T.conj()), jnp.ones((), x.real.dtype)
     if normalise:  # by the trace first, so that the eighth powers cannot overflow

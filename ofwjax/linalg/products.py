@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from ofwjax._context import on_cpu, per_platform
 from ofwjax._tree import PyTree, Scalar, promote, widen
@@ -12,6 +13,16 @@ from ofwjax._tree import PyTree, Scalar, promote, widen
 def matmul(a: jax.Array, b: jax.Array) -> jax.Array:
     """`a @ b`. Only accelerators need the highest precision, and on a CPU asking for it is slow."""
     return jnp.matmul(a, b, precision=None if on_cpu() else "highest")
+
+
+@jax.jit(static_argnames="dtype", inline=True)
+@per_platform
+def coarse_product(a: jax.Array, b: jax.Array, dtype: np.dtype) -> jax.Array:
+    """`a @ b`, with its inputs rounded to a 16-bit dtype. XLA cannot always do that on a CPU."""
+    if not on_cpu():
+        return jnp.matmul(a.astype(dtype), b.astype(dtype), preferred_element_type=a.dtype)
+    info = jnp.finfo(dtype)
+    return jnp.matmul(*(jax.lax.reduce_precision(x, info.nexp, info.nmant) for x in (a, b)))
 
 
 def multiply(x: jax.Array, factor: Scalar) -> jax.Array:

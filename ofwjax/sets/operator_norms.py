@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from ofwjax._checks import check_count
+from ofwjax._checks import check_count, check_real
 from ofwjax._tree import PyTree, Scalar, pytree_class, static
 from ofwjax.linalg import polar
 from ofwjax.linalg.factorisations import polar_factor
@@ -35,6 +35,8 @@ def spectral_ball(
     """
     g, peak = rescale(as_matrix(direction))
     length = nan_unless_finite(peak, -one_number("radius", radius, g))
+    if dtype is not None:
+        check_real("A product in 16 bits", g)
     factor = polar_factor(g) if steps is None else polar.newton_schulz(g, steps, dtype)
     return from_matrix(multiply(factor, length), direction)
 

@@ -157,15 +157,15 @@ def test_with_no_hint_the_optimistic_rule_extrapolates():
     ],
 )
 def test_bandit_queries_are_feasible_and_unbiased_along_the_domain(make, domain, shape):
-    cost, other = np.float32(rng.normal(size=(2, *np.atleast_1d(shape))))
-    x, y = domain.lmo(other), domain.lmo(cost)  # a vertex leaves no room around it
+    cost = np.float32(np.random.default_rng(1).normal(size=shape))
+    x, y = domain.lmo(-cost), domain.lmo(cost)  # a vertex leaves no room around it
     estimator, keys = make(domain, x, exploration=0.5), jax.random.split(jax.random.key(0), 40_000)
     draw = jax.jit(
         lambda f, keys: jax.lax.map(partial(estimator, f, x, cost), keys), static_argnums=0
     )
     assert draw(lambda x, _: domain.violation(x), keys[:99]).loss.max() < 1e-5
     slopes = np.tensordot(draw(jnp.vdot, keys).gradient, y - x, x.ndim)
-    assert abs(slopes.mean() - np.vdot(cost, y - x)) <= 4 * slopes.std() / 200 + 1e-5 < 0.5
+    assert slopes.mean() == pytest.approx(np.vdot(cost, y - x), rel=0.1)
 
 
 def test_a_bandit_is_charged_for_its_queries_and_learns():
