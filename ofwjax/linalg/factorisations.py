@@ -8,6 +8,7 @@ import functools
 import jax
 import jax.numpy as jnp
 
+from ofwjax.linalg.chebyshev import lowest_eigenvectors
 from ofwjax.linalg.products import matmul, multiply
 
 
@@ -54,7 +55,7 @@ def _polar_factor_jvp(primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.A
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
 def lowest_projector(matrix: jax.Array, k: int) -> jax.Array:
     """The projector onto the k lowest eigenvectors of a Hermitian matrix."""
-    low = jnp.linalg.eigh(matrix, symmetrize_input=False)[1][:, :k]
+    low = lowest_eigenvectors(matrix, k)
     return matmul(low, _adjoint(low))
 
 

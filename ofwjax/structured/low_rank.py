@@ -66,7 +66,7 @@ class LowRank(Matrix):
             raise TypeError(f"A LowRank matrix holds float32 or float64, got {dtype}.")
         whole = check_count("max_rank", max_rank) >= min(rows, cols)
         # Each term slows the reads, and each block of terms costs a pass over the whole matrix.
-        terms = (16 if rows * cols < 2**20 else 32) if whole else int(max_rank) + 1
+        terms = (16 if rows * cols < 2**20 else 64) if whole else int(max_rank) + 1
         return _zeros(rows, cols, terms, whole, dtype)
 
     @staticmethod
