@@ -1,4 +1,4 @@
-"""Run the benchmarks, and write their table and chart."""
+"""Run the benchmarks, and write their tables and chart."""
 
 import argparse
 import importlib
@@ -16,16 +16,16 @@ import pandas as pd  # noqa: E402
 
 from benchmarks import harness, report  # noqa: E402
 
-SUITES = ["horizons", "interfaces", "structured", "calls", "oracles", "adaptive", "regret"]
-SUITES += ["solve", "sweeps", "completion", "video", "training"]
+SUITES = ["jobs", "horizons", "interfaces", "structured", "calls", "oracles", "adaptive"]
+SUITES += ["regret", "solve", "sweeps", "completion", "video", "training"]
 
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("suites", nargs="*", help=f"any of {', '.join(SUITES)}; by default all")
-    parser.add_argument("--quick", action="store_true", help="fewer cases and fewer repeats")
+    parser.add_argument("--quick", action="store_true", help="a few small cases, timed once")
     parser.add_argument("--match", default="", help="only cases whose name matches this pattern")
-    parser.add_argument("--data", type=Path, help="a folder with highway/, movielens/ and sensors/")
+    parser.add_argument("--data", type=Path, help="a folder of the real data sets")
     parser.add_argument("--out", type=Path, default=Path("benchmark-results"))
     options = parser.parse_args()
     if unknown := set(options.suites) - set(SUITES):
@@ -45,9 +45,11 @@ def main():
                     measured = harness.measure(case, bandwidth, options.quick)
                 rows += [{"suite": suite} | row for row in measured]
                 print(report.line(measured), flush=True)
+        if rows:  # so that a run that is interrupted keeps the suites that it finished
+            report.write(pd.DataFrame(rows), machine, options.out)
     if not rows:
         parser.error(f"no case matches {options.match!r}")
-    report.write(pd.DataFrame(rows), machine, options.out)
+    print(f"Wrote the results to {options.out}")
 
 
 if __name__ == "__main__":

@@ -44,11 +44,11 @@ def serving(name, opt, size):
     ours = partial(repeated, lambda: learner.update(batch))
     theirs = partial(repeated, lambda: jax.block_until_ready(empty(start, state, batch=batch)))
     name = f"Learner.update, {name}, n = {size}"
-    return Case(name, 20 * CALLS, ours, {"An empty call": theirs}, target=1 / 1.5)
+    return Case(name, 20 * CALLS, ours, {"An empty call": theirs})
 
 
 def cases(options):
-    for size in 20, 1000:
+    for size in (20,) if options.quick else (20, 1000):
         yield serving("ofw_inexact", ofwjax.ofw_inexact(sets.L1Ball(), 0.1, 0.5), size)
         yield serving("ofw_auto", ofwjax.ofw_auto(sets.L1Ball()), size)
     opt = ofwjax.ofw(sets.L1Ball(), 0.1)

@@ -10,32 +10,34 @@ import numpy as np
 import psutil
 from threadpoolctl import threadpool_limits
 
-COMPILED_OR_UNTUNED = ("copt", "Clarabel", "JAX by hand", "Numba", "plain Numba")
 LARGE = 100_000  # the bytes in a unit from which its share of the bandwidth is shown
 
 
 @dataclass
 class Case:
-    """A job. Each contestant does all of it, and returns a figure of quality where lower is better.
+    """A job, which each contestant does in full.
 
-    Each row says whether ofwjax's figure is the same as the peer's to within `tolerance`.
+    `score` turns what a contestant returns into a figure of quality, where lower is better. It is
+    not timed. Each row says whether ofwjax's figure is the same as the peer's, within `tolerance`.
     """
 
     name: str
     units: int  # rounds, calls, frames or ratings: times are for one of these
     ours: Callable[[], float]
     peers: dict[str, Callable[[], float]] = field(default_factory=dict)
-    target: float = 2.0  # over NumPy and SciPy; over `COMPILED_OR_UNTUNED` peers it is at most 2
     dtype: str = "float32"
     tolerance: float = 0.01
     input_bytes: int = 0  # of one unit's data, which any implementation must read from memory
     repeats: int = 5
+    score: Callable[..., float] = float
+    measure: str = ""  # the name of the figure of quality
+    trivial: float = np.nan  # that figure, for an answer that takes no learning
 
 
 def seconds(job):
     start = time.perf_counter()
-    quality = jax.block_until_ready(job())
-    return time.perf_counter() - start, float(quality)
+    answer = jax.block_until_ready(job())
+    return time.perf_counter() - start, answer
 
 
 def peak_megabytes(job):
@@ -74,34 +76,38 @@ def memory_bandwidth():
 
 def measure(case, bandwidth, quick=False):
     """One row for each peer. Contestants take turns, and each keeps its best time."""
-    (first, quality), megabytes = peak_megabytes(case.ours)
-    ours, peers = np.inf, dict.fromkeys(case.peers, (np.inf, np.nan))
-    for turn in range(2 if quick else case.repeats):
+    (first, answer), megabytes = peak_megabytes(case.ours)
+    quality, qualities = case.score(answer), {}
+    ours, peers = np.inf, dict.fromkeys(case.peers, np.inf)
+    for turn in range(1 if quick else case.repeats):
         ours = min(ours, seconds(case.ours)[0], seconds(case.ours)[0] if first < 3 else np.inf)
         for name, peer in case.peers.items():
-            if turn >= 2 and peers[name][0] > 1.5:
+            if turn >= 2 and peers[name] > 1.5:
                 continue
             for threads in (1, 2):
                 with threadpool_limits(threads):
-                    peers[name] = min(peers[name], seconds(peer))
+                    elapsed, answer = seconds(peer)
+                peers[name] = min(peers[name], elapsed)
+            if not turn:
+                qualities[name] = case.score(answer)
         time.sleep(0.15)  # BLAS threads spin for a while after their last job
     share = case.input_bytes * case.units / ours / bandwidth
     shared = {
         "case": case.name,
         "dtype": case.dtype,
         "ofwjax_us": 1e6 * ours / case.units,
+        "measure": case.measure,
         "quality": quality,
+        "trivial": case.trivial,
         "compile_s": max(first - ours, 0),
         "peak_mb": megabytes,
         "bandwidth": share if case.input_bytes >= LARGE else np.nan,
     }
     rows = []
-    for name, (elapsed, theirs) in peers.items():
+    for name, elapsed in peers.items():
+        theirs = qualities[name]
         excess = (quality - theirs) / max(abs(theirs), 1e-30)
         verdict = "same" if abs(excess) <= case.tolerance else "worse" if excess > 0 else "better"
         peer = {"peer": name, "peer_us": 1e6 * elapsed / case.units, "peer_quality": theirs}
-        target = min(case.target, 2) if name in COMPILED_OR_UNTUNED else case.target
-        rows.append(
-            shared | peer | {"ratio": elapsed / ours, "target": target, "our_quality_is": verdict}
-        )
+        rows.append(shared | peer | {"ratio": elapsed / ours, "our_quality_is": verdict})
     return rows or [shared]

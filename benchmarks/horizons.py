@@ -11,18 +11,20 @@ import ofwjax
 from benchmarks import peers, problems
 from benchmarks.harness import Case
 from examples import video_loss
-from ofwjax import sets
+from ofwjax import methods, sets
 
-# shape, rounds, target ratio
+# The shape, and the number of rounds.
 HORIZONS = [
-    ((10,), 100_000, 50),
-    ((110,), 20_000, 6),
-    ((950,), 10_000, 2.5),
-    ((30_000,), 2000, 2),
-    ((1_050_000,), 100, 2),
-    ((48, 52), 400, 8),
-    ((240, 320), 200, 4),
-    ((960, 1040), 60, 3),
+    ((10,), 100_000),
+    ((110,), 20_000),
+    ((950,), 10_000),
+    ((30_000,), 2000),
+    ((1_050_000,), 100),
+    ((48, 52), 400),
+    ((240, 320), 200),
+    ((333, 281), 200),
+    ((960, 1040), 60),
+    ((1130, 870), 60),
 ]
 
 
@@ -52,7 +54,7 @@ def describe(shape):
     return f"L1, n = {shape[0]:,}" if len(shape) == 1 else f"nuclear, {shape[0]} x {shape[1]}"
 
 
-def horizon(shape, rounds, target, dtype):
+def horizon(shape, rounds, dtype="float32"):
     targets, stream, start, domain, (name, loop) = problem(shape, rounds, dtype)
     arguments = domain.radius, rounds**-0.5
     rivals = {name: partial(loop, targets, *arguments)}
@@ -65,19 +67,19 @@ def horizon(shape, rounds, target, dtype):
             step = peers.argmax_step if len(shape) == 1 else peers.svd_step
             rivals["JAX by hand"] = partial(peers.jax_scan, step, stream, *arguments)
     ours = partial(total_loss, ofwjax.ofw(domain, horizon=rounds), start, stream)
-    if np.sum(targets**2, dtype=float) < 1.2 * loop(targets, *arguments):
+    if (still := np.sum(targets**2, dtype=float)) < 1.2 * loop(targets, *arguments):
         raise RuntimeError(f"On {describe(shape)}, standing still does nearly as well as learning.")
-    name, target = f"run, {describe(shape)}", target if dtype == "float32" else 2
-    return Case(name, rounds, ours, rivals, target, dtype, input_bytes=start.nbytes)
+    name = f"run, {describe(shape)}"
+    return Case(name, rounds, ours, rivals, dtype, input_bytes=start.nbytes, trivial=still)
 
 
-def against_projection(shape, rounds, target):
+def against_projection(shape, rounds):
     """The cost of a round only: projected descent is another method, with another loss."""
     _, stream, start, domain, _ = problem(shape, rounds, "float32")
     ours = partial(total_loss, ofwjax.ofw(domain, horizon=rounds), start, stream)
-    rival = partial(peers.jax_scan, peers.projected_step, stream, domain.radius, rounds**-0.5)
+    rival = partial(total_loss, methods.projected_descent(domain, rounds**-0.5 / 2), start, stream)
     name = f"run against projection, {describe(shape)}"
-    return Case(name, rounds, ours, {"projected descent": rival}, target, repeats=2)
+    return Case(name, rounds, ours, {"projected_descent": rival}, repeats=3)
 
 
 def own_loop(shape, rounds, dtype="float32"):
@@ -126,17 +128,19 @@ def video(folder):
 
 
 def cases(options):
-    for shape, rounds, target in HORIZONS[::3] if options.quick else HORIZONS:
-        yield horizon(shape, rounds, target, "float32")
-    yield own_loop((240, 320), 50)
     if options.quick:
+        yield from (horizon((110,), 2000), horizon((48, 52), 50), own_loop((48, 52), 50))
+        yield against_projection((950,), 200)
         return
-    for shape, rounds, target in HORIZONS[2::2] + HORIZONS[-1:]:
-        yield horizon(shape, rounds, target, "float64")
+    for shape, rounds in HORIZONS:
+        yield horizon(shape, rounds)
+    for shape, rounds in HORIZONS[2::2]:
+        yield horizon(shape, rounds, "float64")
+    yield own_loop((240, 320), 50)
     for shape, rounds in ((950,), 2000), ((1_050_000,), 100), ((48, 52), 400), ((960, 1040), 60):
         yield own_loop(shape, rounds)
     yield own_loop((240, 320), 50, "float64")
-    yield against_projection((950,), 2000, 2)
-    yield against_projection((960, 1040), 20, 50)
+    yield against_projection((950,), 10_000)
+    yield against_projection((960, 1040), 20)
     if options.data:
         yield from video(options.data / "highway" / "input")

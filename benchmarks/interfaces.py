@@ -18,9 +18,9 @@ def nested(shape, rounds):
     alone = {"run": partial(horizons.total_loss, opt, start, stream)}
     jitted = jax.jit(partial(ofwjax.run, opt, problems.squared_error))
     in_jit = lambda: np.sum(jitted(start, stream).losses, dtype=float)  # noqa: E731
-    yield Case(f"run inside jit, {name}", rounds, in_jit, alone, 0.77)
+    yield Case(f"run inside jit, {name}", rounds, in_jit, alone)
     chained = partial(horizons.total_loss, optax.chain(optax.identity(), opt), start, stream)
-    yield Case(f"run in a chain, {name}", rounds, chained, alone, 0.77)
+    yield Case(f"run in a chain, {name}", rounds, chained, alone)
 
 
 def mapped(shape, rounds, points):
@@ -36,7 +36,7 @@ def mapped(shape, rounds, points):
 
     grid = jax.jit(jax.vmap(losses, (0, None)))
     name = f"run under vmap, {points} points, {horizons.describe(shape)}"
-    return Case(name, rounds * points, lambda: grid(steps, stream).sum(), {"sweep": sweep}, 0.67)
+    return Case(name, rounds * points, lambda: grid(steps, stream).sum(), {"sweep": sweep})
 
 
 def cases(options):

@@ -1,7 +1,8 @@
 """Each oracle, small and large, beside the same job in copt, NumPy or SciPy.
 
 Every contestant forms the vertex for each of a stream of directions, and returns the sum of
-<direction, vertex>. Ours is one compiled scan, as in `run`, so dispatch is not what is timed.
+<direction, vertex>. Ours is one compiled scan, as in `run`, and a peer is called from Python for
+each direction. So on small inputs the ratio shows Python's overhead, which the table points out.
 """
 
 import math
@@ -239,6 +240,5 @@ def cases(options):
             for name, domain, oracles in family(shape[0], rng):
                 peers = {peer: partial(peer_total, f, directions) for peer, f in oracles.items()}
                 ours = partial(our_total, domain, stream)
-                target = 0 if family is host_oracles else 2
                 name, nbytes = f"lmo, {name}, {size}", directions[0].nbytes
-                yield Case(name, calls, ours, peers, target, input_bytes=nbytes, repeats=3)
+                yield Case(name, calls, ours, peers, input_bytes=nbytes, repeats=3)

@@ -11,7 +11,6 @@ import jax
 import jax.numpy as jnp
 import numba
 import numpy as np
-import optax
 import scipy.linalg.blas
 from scipy.linalg import get_blas_funcs
 from scipy.sparse.linalg import svds
@@ -80,6 +79,49 @@ def numba_l1(dtype):
     return loop
 
 
+@functools.cache
+def numba_l1_grid(dtype):
+    """That loop for each of many step sizes, on every core."""
+    loop = numba_l1(dtype)
+
+    @numba.njit(parallel=True)
+    def grid(targets, radius, step_sizes):
+        total = 0.0
+        for point in numba.prange(len(step_sizes)):
+            total += loop(targets, radius, np.float64(step_sizes[point]))
+        return total
+
+    return grid
+
+
+@numba.njit(fastmath=True)
+def numba_descent(targets, scored, radius, step_size):
+    """Projected descent on the L1 ball, whose loss is measured against the `scored` targets.
+
+    Newton's method finds the projection's threshold, starting from that of the round before.
+    """
+    real = targets.dtype.type
+    x, rate, threshold, total = np.zeros_like(targets[0]), real(2 * step_size), real(0), 0.0
+    for t in range(len(targets)):
+        target, truth, loss, last = targets[t], scored[t], real(0), np.int32(-1)
+        for i in range(len(x)):
+            loss += (x[i] - truth[i]) * (x[i] - truth[i])
+            x[i] -= rate * (x[i] - target[i])
+        for _ in range(50):
+            mass, count = real(0), np.int32(0)
+            for i in range(len(x)):
+                above = abs(x[i]) > threshold
+                mass += abs(x[i]) if above else real(0)
+                count = np.int32(count + np.int32(above))
+            if count == last:
+                break
+            threshold, last = real(max(mass - radius, 0) / max(count, 1)), count
+        for i in range(len(x)):
+            x[i] -= min(max(x[i], -threshold), threshold)
+        total += loss
+    return total
+
+
 def scipy_nuclear(targets, radius, step_size, ridge=0.0, rho=None, fraction=1.0):
     """`svds` at a loose tolerance, and a rank-one BLAS update in place."""
     x = np.zeros(targets.shape[1:], np.result_type(targets.dtype, np.float32))
@@ -135,11 +177,3 @@ def argmax_step(x, gradient, radius, step_size):
 def svd_step(x, gradient, radius, step_size):
     left, _, right = jnp.linalg.svd(gradient, full_matrices=False)
     return (1 - step_size) * x - step_size * radius * jnp.outer(left[:, 0], right[0])
-
-
-def projected_step(x, gradient, radius, step_size):
-    point = x - step_size / 2 * gradient
-    if x.ndim == 1:
-        return optax.projections.projection_l1_ball(point, radius)
-    left, values, right = jnp.linalg.svd(point, full_matrices=False)
-    return left * optax.projections.projection_l1_ball(values, radius) @ right

@@ -9,6 +9,7 @@ import optax
 from scipy.linalg import eigh
 
 import ofwjax
+from benchmarks import peers
 from benchmarks.harness import Case
 from benchmarks.horizons import describe, problem, total_loss
 from benchmarks.problems import squared_error
@@ -108,7 +109,7 @@ def interval(measure, loop, shape, rounds, dtype="float32"):
 
     rivals = {"NumPy": partial(loop, np.asarray(losses), targets, domain.radius)}
     name = f"regret.{measure.__name__}, {describe(shape)}"
-    return Case(name, rounds, ours, rivals, 2, dtype, TOLERANCE, start.nbytes, repeats=3)
+    return Case(name, rounds, ours, rivals, dtype, TOLERANCE, start.nbytes, repeats=3)
 
 
 def numpy_descent(targets, radius, step_size):
@@ -139,6 +140,8 @@ def descent(shape, rounds):
         "NumPy": partial(numpy_descent, targets, *arguments),
         "optax.projections": partial(optax_descent, stream, *arguments),
     }
+    if len(shape) == 1:
+        rivals["Numba"] = partial(peers.numba_descent, targets, targets, *arguments)
     return Case(f"projected_descent, {describe(shape)}", rounds, ours, rivals, repeats=3)
 
 
@@ -191,7 +194,7 @@ def projection_free(size, rounds):
 
 def cases(options):
     yield interval(regret.dynamic, numpy_dynamic, (110,), 2000)
-    yield descent((950,), 1000)
+    yield descent((950,), 200 if options.quick else 5000)
     if options.quick:
         return
     yield interval(regret.dynamic, numpy_dynamic, (110,), 2000, "float64")

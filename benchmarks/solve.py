@@ -1,8 +1,9 @@
-"""`solve` beside a tuned blended-pairwise loop in NumPy, copt and Clarabel, all in float64.
+"""`solve` beside a tuned blended-pairwise loop in NumPy, copt, scikit-learn and Clarabel.
 
-Each contestant runs to a Frank-Wolfe gap of 1e-7, and its quality is the loss that it reaches.
+Each runs in float64 to a gap of 1e-7, and its quality is the loss that it reaches.
 """
 
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -75,14 +76,16 @@ def birkhoff(side, rng):
 
 def problems(quick):
     rng = np.random.default_rng(1)
+    if quick:
+        yield from (lasso(40, 90, rng), logistic(100, 40, rng), birkhoff(8, rng))
+        return
     yield from (lasso(300, 1000, rng), logistic(1000, 400, rng), simplex(400, 600, rng))
-    yield birkhoff(20, rng)
-    if not quick:
-        yield from (lasso(40, 90, rng), lasso(1200, 5000, rng), birkhoff(8, rng))
+    yield from (birkhoff(20, rng), lasso(40, 90, rng), lasso(1200, 5000, rng), birkhoff(8, rng))
 
 
 def ours(problem, domain):
-    arrays = jax.device_put((problem.start, problem.matrix, problem.data))
+    with jax.enable_x64(True):
+        arrays = jax.device_put((problem.start, problem.matrix, problem.data))
     loss_fn = LOSSES[problem.link]
 
     def job():
@@ -93,19 +96,26 @@ def ours(problem, domain):
     return job
 
 
+def case(problem, with_clarabel=True):
+    peers = {"NumPy": partial(solvers.blended_pairwise, problem)}
+    if with_clarabel and problem.start.size <= 1000:
+        peers["Clarabel"] = solvers.clarabel(problem)
+    if problem.matrix is not None:
+        peers["copt"] = partial(solvers.copt_projected, problem)
+    if problem.name.startswith("lasso"):
+        peers["scikit-learn, told the penalty"] = solvers.coordinate_descent(problem)
+    scores = problem.start if problem.matrix is None else problem.matrix @ problem.start
+    job, first = ours(problem, problem.domain), solvers.value_and_slopes(problem, scores)[0]
+    return Case(f"solve, {problem.name}", 1, job, peers, "float64", 1e-5, repeats=3, trivial=first)
+
+
 def cases(options):
     for problem in problems(options.quick):
-        peers = {"NumPy": partial(solvers.blended_pairwise, problem)}
-        if problem.start.size <= 1000:
-            peers["Clarabel"] = solvers.clarabel(problem)
-        if problem.matrix is not None:
-            peers["copt"] = partial(solvers.copt_projected, problem)
-        common = {"dtype": "float64", "tolerance": 1e-5, "repeats": 3}
-        with jax.enable_x64(True):
-            job, by_oracle = (
-                ours(problem, d) for d in (problem.domain, sets.Custom(problem.domain.lmo))
+        yield (whole := case(problem, with_clarabel=not options.quick))
+        if not options.quick or problem.matrix is None:
+            yield replace(
+                whole,
+                name=f"solve from the oracle alone, {problem.name}",
+                ours=ours(problem, sets.Custom(problem.domain.lmo)),
+                peers={"NumPy": whole.peers["NumPy"]},
             )
-        yield Case(f"solve, {problem.name}", 1, job, peers, **common)
-        if problem.domain.has_projection():
-            name = f"solve from the oracle alone, {problem.name}"
-            yield Case(name, 1, by_oracle, {"NumPy": peers["NumPy"]}, **common)

@@ -1,10 +1,12 @@
 """The peers of `ofwjax.solve`, for the problems of `solve.py`. Each returns its final loss."""
 
 import warnings
+from functools import partial
 
 import numpy as np
-from scipy.optimize import linear_sum_assignment
+from scipy.optimize import brentq, linear_sum_assignment
 from scipy.special import expit
+from sklearn.linear_model import Lasso
 
 from ofwjax import sets
 
@@ -109,6 +111,23 @@ def copt_projected(problem):
         callback=unfinished,
     )
     return last["value"]
+
+
+def coordinate_descent(problem):
+    """scikit-learn's lasso. The search for the penalty that matches the radius is not timed."""
+    matrix, data = np.asfortranarray(problem.matrix), problem.data
+
+    def weights(penalty, tolerance):
+        return (
+            Lasso(penalty, fit_intercept=False, copy_X=False, tol=tolerance).fit(matrix, data).coef_
+        )
+
+    largest = np.abs(data @ matrix).max() / len(data)
+    excess = lambda penalty: np.abs(weights(penalty, 1e-12)).sum() - problem.domain.radius  # noqa: E731
+    penalty = brentq(excess, largest / 100, largest, xtol=1e-16)
+    # Its tolerance is on the duality gap over the data's squared length.
+    fit = partial(weights, penalty, TOLERANCE / (data @ data))
+    return lambda: value_and_slopes(problem, matrix @ fit())[0]
 
 
 def clarabel(problem):

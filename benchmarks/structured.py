@@ -46,7 +46,7 @@ def pca(method, batch, size=3000, rounds=400):
         return 1 + ofwjax.run(opt, loss_fn, start, stream).losses.sum() / best
 
     rivals = {"Oja's rule at its best rate": lambda: 1 - oja(samples, rate).sum() / best}
-    return Case(f"{method}, PCA, d = {size:,}, batch {batch}", rounds, ours, rivals, 0, repeats=3)
+    return Case(f"{method}, PCA, d = {size:,}, batch {batch}", rounds, ours, rivals, repeats=3)
 
 
 def one_bit(method, shape=(200_000, 100_000), rounds=64, batch=20_000):
@@ -100,9 +100,10 @@ def sparse_logistic(size=262_144, rounds=1000, batch=100, entries=50):
 
 
 def cases(options):
-    yield pca("ofw", 16)
     if options.quick:
+        yield from (pca("ofw", 16, 300, 40), one_bit("ofw", (900, 700), 8, 500))
+        yield sparse_logistic(4096, 20)
         return
-    yield from (pca("ofw_inexact", 16), pca("ofw", 64), pca("ofw_inexact", 64))
+    yield from (pca("ofw", 16), pca("ofw_inexact", 16), pca("ofw", 64), pca("ofw_inexact", 64))
     yield from map(one_bit, ("ofw", "ofw_inexact"))
     yield sparse_logistic()

@@ -31,7 +31,7 @@ def vmapped_scan(step, stream, radius, steps):
     return jax.vmap(partial(peers.jax_scan, step, stream, radius))(steps).sum()
 
 
-def grid(shape, rounds, points, target, dtype="float32"):
+def grid(shape, rounds, points, dtype="float32"):
     targets, stream, start, domain, (name, loop) = horizons.problem(shape, rounds, dtype)
     steps, make_opt = np.geomspace(0.003, 0.3, points, dtype=dtype), partial(ofwjax.ofw, domain)
 
@@ -48,8 +48,11 @@ def grid(shape, rounds, points, target, dtype="float32"):
         name: partial(numpy_grid, targets, domain.radius, steps) if vector else one_by_one,
         "vmap of scan": partial(vmapped_scan, step, stream, domain.radius, steps),
     }
+    if vector:
+        rivals["Numba"] = partial(peers.numba_l1_grid(dtype), targets, domain.radius, steps)
+    still = points * np.sum(targets**2, dtype=float)
     name = f"sweep, {points} points, {horizons.describe(shape)}"
-    return Case(name, rounds * points, ours, rivals, target, dtype, repeats=3)
+    return Case(name, rounds * points, ours, rivals, dtype, repeats=3, trivial=still)
 
 
 def huge_grid(points=10_000, rounds=10_000, size=100):
@@ -89,19 +92,20 @@ def streamed(shape, rounds, chunk, dtype="float32"):
     rivals = {"run": partial(horizons.total_loss, opt, start, targets)}
     rivals["run, its data on the device already"] = partial(horizons.total_loss, opt, start, stream)
     name += horizons.describe(shape)
-    return Case(name, rounds, ours, rivals, 0.8, dtype, input_bytes=start.nbytes, repeats=3)
+    return Case(name, rounds, ours, rivals, dtype, input_bytes=start.nbytes, repeats=3)
 
 
 def cases(options):
-    yield grid((110,), 4000, 250, 3)
-    yield streamed((950,), 100_000, 4096)
     if options.quick:
+        yield from (grid((110,), 400, 24), streamed((110,), 10_000, 4096), huge_grid(16, 100))
         return
-    yield grid((950,), 1000, 250, 3)
-    yield grid((110,), 4000, 250, 2, "float64")
-    yield grid((30_000,), 300, 24, 2)
-    yield grid((48, 52), 100, 24, 2)
+    yield grid((110,), 4000, 250)
+    yield grid((950,), 1000, 250)
+    yield grid((110,), 4000, 250, "float64")
+    yield grid((30_000,), 300, 24)
+    yield grid((48, 52), 100, 24)
     yield huge_grid()
+    yield streamed((950,), 100_000, 4096)
     yield streamed((110,), 500_000, 32_768)
     yield streamed((110,), 500_000, 32_768, "float64")
     yield streamed((240, 320), 1000, 0)

@@ -58,20 +58,14 @@ def under_a_lamp(frames):
     )
 
 
-def error(masks, truth):
-    """One over the F-measure, on a few frames so that scoring takes no time."""
-    step = len(masks) // 8
-    return 1 / background.score(masks[step::step], truth[step::step]).f_measure
-
-
 def speed(name, frames, truth, peers=("MOG2", "KNN")):
-    def ours():
-        return error(background.extract(frames).masks, truth)
+    def score(masks):
+        return 1 - background.score(masks, truth).f_measure
 
-    rivals = {name: lambda name=name: error(opencv(name, frames), truth) for name in peers}
-    return Case(
-        f"extract, {name}", len(frames), ours, rivals, input_bytes=frames[0].nbytes, repeats=3
-    )
+    ours = lambda: background.extract(frames).masks  # noqa: E731
+    rivals = {peer: partial(opencv, peer, frames) for peer in peers}
+    quality = {"score": score, "trivial": score(first_frame(frames))}
+    return Case(f"extract, {name}", len(frames), ours, rivals, repeats=3, **quality)
 
 
 def cleaning(masks):
@@ -97,18 +91,18 @@ def sequence(folder, unscored=0):
 
 
 def cases(options):
-    yield speed("generated, 352 x 288", *generated(200, 288, 352), SUBTRACTORS)
-    if options.quick:
-        return
     yield cleaning(list(generated(100, 240, 320))[1])
+    if options.quick:
+        yield speed("generated, 128 x 96", *generated(100, 96, 128), SUBTRACTORS)
+        return
+    yield speed("generated, 352 x 288", *generated(200, 288, 352), SUBTRACTORS)
     for height, width in (120, 160), (405, 535), (480, 640), (720, 1280), (1080, 1920):
         frames = int(np.clip(4e7 // (height * width), 64, 600))
         yield speed(f"generated, {width} x {height}", *generated(frames, height, width))
     if options.data:
-        frames, truth = sequence(options.data / "highway")
-        yield speed("highway", frames, truth)
-        run = partial(command, "background", options.data / "highway" / "input")
-        yield Case("ofwjax background, highway", len(frames), run, repeats=1)
+        folder = options.data / "highway" / "input"
+        run, frames = partial(command, "background", folder), len(list(folder.glob("*.jpg")))
+        yield Case("ofwjax background, highway", frames, run, repeats=1)
 
 
 def main():

@@ -74,6 +74,10 @@ def excess(problem, total):
     return (total - entries(problem)[3]) / (problem.rounds * problem.batch)
 
 
+def of_zero(problem):
+    return excess(problem, np.sum(entries(problem)[2] ** 2, dtype=float))
+
+
 def ours(problem):
     losses = completion.track(*entries(problem)[:3], shape=problem.shape).losses
     return excess(problem, np.sum(np.asarray(losses), dtype=float))
@@ -122,22 +126,24 @@ def tuned_sgd(problem, rank, play=numba_round):
 def errors():
     for problem in PROBLEMS:
         best = min(tuned_sgd(problem, rank) for rank in {problem.rank, 16, 32})
-        error, still = ours(problem), excess(problem, np.sum(entries(problem)[2] ** 2, dtype=float))
+        error = ours(problem)
         yield {
             "problem": str(problem),
             "track": error,
             "SGD": best,
             "ratio": error / best,
-            "zero": still,
+            "zero": of_zero(problem),
         }
 
 
+def case(problem, rank=16):
+    forms = {"SGD in SciPy": scipy_round, "SGD in Numba": numba_round}
+    rivals = {name: partial(tuned_sgd, problem, rank, play) for name, play in forms.items()}
+    job, name = partial(ours, problem), f"track, {problem}"
+    return Case(name, problem.rounds, job, rivals, repeats=2, trivial=of_zero(problem))
+
+
 def cases(options):
-    for problem in PROBLEMS[:1] if options.quick else PROBLEMS:
-        forms = {"SciPy": scipy_round, "Numba": numba_round}
-        rivals = {name: partial(tuned_sgd, problem, 16, play) for name, play in forms.items()}
-        yield Case(
-            f"track, {problem}", problem.rounds, partial(ours, problem), rivals, 0.5, repeats=3
-        )
+    yield from map(case, PROBLEMS[:1] if options.quick else PROBLEMS)
     if not options.quick:
         yield Case(f"track, {HUGE}", HUGE.rounds, partial(ours, HUGE), repeats=1)

@@ -92,10 +92,14 @@ def errors(path):
         yield {"table": path.stem, "gaps": name, **frame.mean(), "worst": frame["ratio"].max()}
 
 
+def case(path):
+    mask = path, 1, SEEDS[0]
+    table, shown = hide(*mask)
+    rivals = {"GROUSE in NumPy": lambda: tuned(grouse, *mask)(shown)}
+    score = lambda filled: rmse(lambda _: filled, table, shown)  # noqa: E731
+    name, ours = f"fill, {path.stem}, {table.shape[1]} series", partial(completion.fill, shown)
+    return Case(name, len(table), ours, rivals, score=score, trivial=score(last_value(shown)))
+
+
 def cases(options):
-    for path in sorted((options.data / "sensors").glob("*.csv")) if options.data else ():
-        mask = path, 1, SEEDS[0]
-        table, shown = hide(*mask)
-        rivals = {"NumPy": lambda mask=mask: rmse(tuned(grouse, *mask), *hide(*mask))}
-        name = f"fill beside GROUSE, {path.stem}, {table.shape[1]} series"
-        yield Case(name, len(table), partial(rmse, completion.fill, table, shown), rivals)
+    yield from map(case, sorted(options.data.glob("sensors/*.csv")) if options.data else ())

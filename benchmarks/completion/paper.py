@@ -50,28 +50,29 @@ def scipy_loop(form, rows, cols, values, shape, radius, step_size, rho):
     return total
 
 
-def tracking(shape, rounds, batch, rho, target=None):
+def tracking(shape, rounds, batch, rho, with_peers=True):
     *entries, radius = skewed_entries(shape, rounds, batch)
     settings = {"shape": shape, "radius": radius, "step_size": 0.01, "rho": rho}
 
     def ours():
         total = np.sum(np.asarray(completion.track(*entries, **settings).losses), dtype=float)
-        if target and 1.2 * total > np.sum(entries[2] ** 2, dtype=float):
+        if with_peers and 1.2 * total > np.sum(entries[2] ** 2, dtype=float):
             raise RuntimeError(f"At {shape}, standing still does nearly as well as learning.")
         return total
 
-    name = f"track, {shape[0]:,} x {shape[1]:,}, batch {batch:,}, rho = {rho:g}"
-    forms = [] if target is None else ["dense"] if np.prod(shape) < 2**16 else ["coo", "csr"]
+    name = f"track with a radius, {shape[0]:,} x {shape[1]:,}, batch {batch:,}, rho = {rho:g}"
+    forms = [] if not with_peers else ["dense"] if np.prod(shape) < 2**16 else ["coo", "csr"]
     rivals = {f"SciPy, {form}": partial(scipy_loop, form, *entries, **settings) for form in forms}
-    return Case(name, rounds, ours, rivals, target or 2, repeats=2 if target else 1)
+    return Case(name, rounds, ours, rivals, repeats=2 if with_peers else 1)
 
 
 def cases(options):
-    yield tracking((50, 50), 500, 100, 0.2, 20)
+    yield tracking((50, 50), 500, 100, 0.2)
     if options.quick:
         return
     for rho in 1.0, 0.2:
-        yield tracking((943, 1682), 192, 1000, rho, 8)
-        yield tracking((6040, 3706), 128, 10_000, rho, 5)
-    yield tracking((200_000, 100_000), 64, 20_000, 0.2)
-    yield tracking((2_000_000, 1_000_000), 32, 200_000, 0.2)
+        yield tracking((943, 1682), 192, 1000, rho)
+        yield tracking((6040, 3706), 128, 10_000, rho)
+        yield tracking((4700, 5300), 128, 8000, rho)
+    yield tracking((200_000, 100_000), 64, 20_000, 0.2, with_peers=False)
+    yield tracking((2_000_000, 1_000_000), 32, 200_000, 0.2, with_peers=False)

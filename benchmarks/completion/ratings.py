@@ -5,6 +5,7 @@ import sys
 import tempfile
 from functools import partial
 
+import numba
 import numpy as np
 import pandas as pd
 from river import optim, reco
@@ -42,6 +43,36 @@ def with_river(table, batch=100):
         for row in rows[start : start + batch]:
             model.learn_one(*row)
     return rmse(predictions, table)
+
+
+@numba.njit(fastmath=True)
+def numba_sgd(users, items, ratings, batch):
+    """The same model and rates as river's, on ids that count from zero."""
+    np.random.seed(0)
+    left, right = (np.random.normal(0, 0.1, (ids.max() + 1, 10)) for ids in (users, items))
+    user_bias, item_bias, mean = np.zeros(len(left)), np.zeros(len(right)), 3.0
+    predictions = np.empty(len(ratings))
+    for start in range(0, len(ratings), batch):
+        for learns in False, True:
+            for t in range(start, min(start + batch, len(ratings))):
+                u, v = left[users[t]], right[items[t]]
+                guess = mean + user_bias[users[t]] + item_bias[items[t]]
+                for k in range(10):
+                    guess += u[k] * v[k]
+                if not learns:
+                    predictions[t] = guess
+                    continue
+                error, mean = 2 * (guess - ratings[t]), mean + (ratings[t] - mean) / (t + 1)
+                user_bias[users[t]] -= 0.025 * error
+                item_bias[items[t]] -= 0.025 * error
+                for k in range(10):
+                    u[k], v[k] = u[k] - 0.05 * error * v[k], v[k] - 0.05 * error * u[k]
+    return predictions
+
+
+def with_numba(table):
+    users, items = (pd.factorize(table[column])[0] for column in ("user", "item"))
+    return rmse(numba_sgd(users, items, table["rating"].to_numpy(), 100), table)
 
 
 def errors(path):
@@ -89,21 +120,23 @@ def command(*arguments):
     return np.nan
 
 
+def case(name, table):
+    def ours():
+        return rmse(in_batches(table).model, table)
+
+    peers = {"river": partial(with_river, table), "SGD in Numba": partial(with_numba, table)}
+    trivial = rmse(table["rating"].expanding().mean().shift(fill_value=3), table)
+    return Case(f"RatingModel, {name}", len(table), ours, peers, repeats=2, trivial=trivial)
+
+
 def cases(options):
     if options.quick or not options.data:
         return
     path = options.data / "movielens" / "ratings.csv"
     table = in_time_order(path)
-    case = partial(Case, units=len(table), target=1, repeats=2)
-    for name, ordered in (
-        ("in time order", table),
-        ("shuffled", table.sample(frac=1, random_state=0)),
-    ):
-        yield case(
-            f"RatingModel, MovieLens {name}",
-            ours=lambda ordered=ordered: rmse(in_batches(ordered).model, ordered),
-            peers={"river": partial(with_river, ordered)},
-        )
-    peers = {"river": partial(with_river, table, 1)}
-    yield case("RatingModel, one at a time", ours=partial(one_at_a_time, table), peers=peers)
-    yield case("ofwjax complete, MovieLens", ours=partial(command, "complete", path), repeats=1)
+    yield case("MovieLens in time order", table)
+    yield case("MovieLens shuffled", table.sample(frac=1, random_state=0))
+    ours, peers = partial(one_at_a_time, table), {"river": partial(with_river, table, 1)}
+    yield Case("RatingModel, one at a time", len(table), ours, peers, repeats=1)
+    job = partial(command, "complete", path)
+    yield Case("ofwjax complete, MovieLens", len(table), job, repeats=1)
