@@ -187,9 +187,12 @@ def line_oracles(n, rng):
 
 def cubic_oracles(n, rng):
     yield "spectral", sets.SpectralBall(), {"SciPy": polar}
+    yield "Birkhoff", sets.Birkhoff(), {"SciPy": lambda g: only(g, linear_sum_assignment(g), 1)}
+
+
+def fantope_oracles(n, rng):
     fantope = partial(projector, partial(lowest, 5), False)
     yield "Fantope, k = 5", sets.Fantope(5), {"SciPy": fantope}
-    yield "Birkhoff", sets.Birkhoff(), {"SciPy": lambda g: only(g, linear_sum_assignment(g), 1)}
 
 
 def path_oracles(n, rng):
@@ -222,10 +225,11 @@ def host_oracles(n, rng):
 # Each family's shapes, small and large, with the number of directions for each.
 FAMILIES = {
     vector_oracles: {(100,): 2000, (200_000,): 20},
-    described_oracles: {(20,): 2000, (1000,): 40},
+    described_oracles: {(20,): 2000, (1000,): 200, (2500,): 200},
     lanczos_oracles: {(24, 24): 50, (500, 500): 3},
     line_oracles: {(24, 24): 2000, (500, 500): 20},
     cubic_oracles: {(24, 24): 100, (250, 250): 3},
+    fantope_oracles: {(24, 24): 100, (250, 250): 10, (520, 520): 4, (1000, 1000): 2},
     path_oracles: {(2 * 8 * 7,): 200, (2 * 100 * 99,): 10},
     host_oracles: {(5,): 20, (60,): 4},
 }

@@ -3,7 +3,7 @@
     python examples/video_loss.py highway/input
 
 The folder holds a video's frames as images; "highway" is published at changedetection.net. The
-slides give no radius and do not say how frames form its matrix. Here each grey frame is the
+paper gives no radius and does not say how frames form its matrix. Here each grey frame is the
 matrix, and the radius is half the nuclear norm of the loss's first unconstrained minimiser.
 """
 
@@ -18,8 +18,8 @@ from matplotlib.figure import Figure
 from PIL import Image
 
 import ofwjax
-from ofwjax.background import media, talk
-from ofwjax.background.talk import loss
+from ofwjax.background import media, paper
+from ofwjax.background.paper import loss
 
 
 def load(folder):
@@ -27,7 +27,7 @@ def load(folder):
 
 
 def default_radius(frames):
-    return float(talk.default_radius(frames[0]))
+    return float(paper.default_radius(frames[0]))
 
 
 def learner(radius, rounds, fraction):
@@ -56,7 +56,7 @@ def main():
         rate = len(frames) / (time.perf_counter() - began)
         name = f"{fraction:.0%} of the gradient"
         print(f"{name}: cumulative loss {result.losses.sum():.5g}, {rate:,.0f} frames a second")
-        pictures[name] = talk.BRIGHTEN * result.params
+        pictures[name] = paper.BRIGHTEN * result.params
 
     figure = Figure(figsize=(12, 3.4), layout="constrained")
     for axis, (name, picture) in zip(figure.subplots(1, 3), pictures.items(), strict=True):

@@ -58,3 +58,10 @@ def test_the_table_holds_each_methods_best_run():
 def test_bad_arguments(contestant, options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         ofwjax.compare({"method": contestant}, squared, DOMAIN, START, STREAM, **options)
+
+
+@pytest.mark.slow
+def test_a_method_named_like_the_baseline_is_kept():
+    contestants = {"Standing still": lambda domain: ofwjax.ofw(domain, 0.05)}
+    table = ofwjax.compare(contestants, squared, DOMAIN, START, STREAM).table
+    assert table.oracle_calls.to_dict() == {"Standing still": 60}

@@ -9,10 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from jax import lax
 
-import ofwjax
-from ofwjax._compile import compiled, is_tuned
+from ofwjax._compile import compiled
 from ofwjax._context import tracing_for
-from ofwjax._xla import jaxprs, one_kernel
+from ofwjax._xla import jaxprs
 from ofwjax._xla.one_pass import is_row_reduction, merge_reductions
 from ofwjax.linalg.reductions import argmax_magnitude, max_magnitude
 
@@ -87,24 +86,12 @@ def add(a, b):
 
 @pytest.mark.slow(every=3)
 @pytest.mark.parametrize("name", BODIES)
-def test_a_marked_loop_gives_what_plain_jit_gives(name):
+def test_a_rewritten_loop_gives_what_plain_jit_gives(name):
     def repeat(x):
         return lax.scan(lambda x, _: (BODIES[name](x), None), x, length=3)[0]
 
     x = np.random.default_rng(1).normal(size=90).astype("float32") / 10
     np.testing.assert_allclose(compiled(repeat)(x), jax.jit(repeat)(x), rtol=2e-3, atol=2e-3)
-
-
-@pytest.mark.skipif(jax.__version_info__ >= (0, 12), reason="XLA finds small loops itself")
-@pytest.mark.parametrize("step_size", [0.1, 1e-5, optax.constant_schedule(0.1)])
-def test_a_small_horizon_is_one_kernel(step_size, monkeypatch):
-    marked, bind = [], one_kernel._bind_marked
-    monkeypatch.setattr(
-        one_kernel, "_bind_marked", lambda e, xs: marked.append(e.primitive.name) or bind(e, xs)
-    )
-    opt = ofwjax.ofw_inexact(ofwjax.sets.L1Ball(), step_size, 0.5)
-    ofwjax.run(opt, lambda x, t: jnp.sum((x - t) ** 2) / 2, jnp.zeros(131), jnp.ones((5, 131)))
-    assert ("scan" in marked) == is_tuned()
 
 
 def test_a_loss_may_print():

@@ -49,7 +49,8 @@ def with_river(table, batch=100):
 def numba_sgd(users, items, ratings, batch):
     """The same model and rates as river's, on ids that count from zero."""
     np.random.seed(0)
-    left, right = (np.random.normal(0, 0.1, (ids.max() + 1, 10)) for ids in (users, items))
+    left = np.random.normal(0, 0.1, (users.max() + 1, 10))
+    right = np.random.normal(0, 0.1, (items.max() + 1, 10))
     user_bias, item_bias, mean = np.zeros(len(left)), np.zeros(len(right)), 3.0
     predictions = np.empty(len(ratings))
     for start in range(0, len(ratings), batch):

@@ -40,7 +40,7 @@ def microseconds(opts, start, stream, repeats):
 def costs(quick):
     """The time of a round on the L1 ball at n = 1,000, under the names of the regret tables."""
     domain = problems.DOMAINS["L1"]
-    problem = problems.make("L1", "squared", "slow", "noisy", 3, (1000,), 4000)
+    problem = problems.make("L1", "squared", "slow", "noisy", 3, (1000,), 20_000)
     opts = {
         "best pair": ofwjax.ofw_inexact(domain, 0.02, 0.1),
         "best projected": projected_descent(domain, 0.1),
@@ -70,7 +70,9 @@ def race(name, shape, rounds):
     """Rounds arrive as fast as the quicker method plays them; the slower skips what it misses."""
     domain = problems.DOMAINS[name]
     problem = problems.make(name, "squared", "slow", "noisy", 3, shape, rounds)
-    start, stream = domain.start(jnp.zeros(shape)), jnp.asarray(problem.seen[: rounds // 4])
+    # The stream that is timed is long enough to hide the fixed cost of a call.
+    copies = 10 if np.prod(shape) <= 1000 else 1
+    start, stream = domain.start(jnp.zeros(shape)), jnp.concatenate([problem.seen] * copies)
     grids = {"auto": [ofw_auto(domain)]}
     grids["best pair"] = [ofwjax.ofw_inexact(domain, s, r) for s in RACE_STEPS for r in RACE_RHOS]
     if domain.has_projection():

@@ -11,7 +11,6 @@ import jax
 
 from ofwjax._xla import nested
 from ofwjax._xla.jaxprs import ClosedJaxpr, as_function, walk
-from ofwjax._xla.one_kernel import mark_small_loops
 from ofwjax._xla.one_pass import LONG, merge_reductions
 
 TESTED_VERSIONS = {"0.10.2", "0.11.0", "0.11.2", "0.12.0", "0.12.1", "0.12.2"}
@@ -42,9 +41,7 @@ def compiler_options(closed: ClosedJaxpr) -> dict[str, Any]:
 
 def evaluate_rewritten(closed: ClosedJaxpr, *inputs: Any) -> list[Any]:
     """Evaluate a jaxpr, in a trace that is compiled as it is, with no later `vmap` or `grad`."""
-    if jax.device_count() > 1:
-        return as_function(closed)(*inputs)
-    return mark_small_loops(merge_reductions(closed), *inputs)
+    return as_function(closed if jax.device_count() > 1 else merge_reductions(closed))(*inputs)
 
 
 def evaluate_nested(closed: ClosedJaxpr, *inputs: Any) -> list[Any]:

@@ -12,7 +12,7 @@ import numpy as np
 
 from ofwjax._checks import check_count, check_range
 from ofwjax._compile import compiled
-from ofwjax.background import detection, resolution, talk
+from ofwjax.background import detection, paper, resolution
 from ofwjax.background.levels import Levels
 from ofwjax.background.masks import without_small_objects
 from ofwjax.runners.chunks import Played, play_chunk, rounds_per_chunk, scan_chunks
@@ -21,7 +21,7 @@ MAX_PIXELS = 2**25  # 8K video has fewer
 
 Model = Literal["robust", "talk"]
 
-_MODELS: dict[str, Any] = {"robust": detection, "talk": talk}
+_MODELS: dict[str, Any] = {"robust": detection, "talk": paper}
 
 
 # Enough frames to make up for the scratch memory that each call must fault in.

@@ -41,7 +41,7 @@ class Comparison:
             `on_edge` says whether that is at an end of an axis, where a wider grid might do better.
             `regret` is the mean over the seeds of the middle of its interval, `width` that of the
             interval's width, and `spread` its standard deviation. `seconds` is the time of one
-            compiled run, in which `oracle_calls` and `projections` were counted.
+            compiled run. `oracle_calls` and `projections` are counted in another, untimed one.
         regrets: Each method's curves at that setting, with a leading axis of seeds.
     """
 
@@ -112,7 +112,9 @@ def compare(
         raise ValueError("compare needs at least one seed.")
     trial = _Trial(loss_fn, as_set(domain), params, stream, seeds, options)
     rows, losses = {}, []
-    for name, contestant in (dict(methods) | {BASELINE: _stand_still}).items():
+    contestants = dict(methods)
+    contestants.setdefault(BASELINE, _stand_still)
+    for name, contestant in contestants.items():
         try:
             rows[name], curves = trial.measure(contestant)
         except Exception as error:

@@ -193,8 +193,8 @@ def _corrective_step(
         return Factors(other, table) if axis else Factors(table, other)
 
     # The ridge pulls toward the average row, which is the best guess at one that is seldom seen.
-    pull = ridge[None] * (own - column_means(own, counts)[None])
-    descent = data.sums(data.weights * fit.residual, axis, other) - pull
+    shrinkage = ridge[None] * (own - column_means(own, counts)[None])
+    descent = data.sums(data.weights * fit.residual, axis, other) - shrinkage
     direction = ratio(descent, counts[:, None] * strengths[None] + ridge[None])
     change = data.entries(beside_other(direction))
     curvature = data.sums(data.weights * change**2, axis) + matmul(direction**2, ridge)

@@ -99,9 +99,9 @@ def track(
 ) -> Tracked:
     """Track a drifting matrix of low rank from batches of its entries, starting at zero.
 
-    Each round's loss is `sum weights * (x[rows, cols] - values)**2`. With no `radius`, the data
-    set the rank, the size and the pace. With one, this is the paper's `ofw_inexact` on the nuclear
-    ball, or its `ofw` if there is no `rho` or `horizon`.
+    Each round's loss is `sum weights * (x[rows, cols] - values)**2`. With no `radius`, the
+    rank, the regularisation and the rate of forgetting are estimated from the data. With one, this
+    is the paper's `ofw_inexact` on the nuclear ball, or its `ofw` without `rho` or `horizon`.
 
     Args:
         rows, cols, values: Arrays of shape (rounds, batch). Entries may repeat, and a value of

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax import lax
 
 from ofwjax._scan import slice_at
@@ -22,7 +23,7 @@ from ofwjax.corrective import hull
 from ofwjax.corrective.bases import Block, Core
 from ofwjax.corrective.hull import Atoms, Mixture
 from ofwjax.linalg.reductions import max_magnitude
-from ofwjax.linalg.trees import difference, weighted_mean
+from ofwjax.linalg.trees import weighted_mean
 from ofwjax.sets import Set, factors
 from ofwjax.sets.arguments import as_matrix
 from ofwjax.sets.base import epsilon
@@ -152,8 +153,8 @@ def nearest_feasible(domain: Set, target: PyTree, x0: PyTree, slots: int, steps:
     def step(loop: tuple[ActiveSet, jax.Array, jax.Array]) -> tuple:
         iterate, count, _ = loop
         x = iterate.point(target)
-        iterate = iterate.with_vertex_for(domain, difference(x, target)).moved(domain, target)
-        moved = max_magnitude(difference(iterate.point(target), x))
+        iterate = iterate.with_vertex_for(domain, optax.tree.sub(x, target)).moved(domain, target)
+        moved = max_magnitude(optax.tree.sub(iterate.point(target), x))
         return iterate, count + 1, moved > 16 * epsilon(x) * max_magnitude(x)
 
     start = ActiveSet.start(domain, x0, slots), jnp.int32(0), jnp.bool_(True)

@@ -1,21 +1,15 @@
-"""Pytrees as vectors. A scalar takes each leaf's dtype, so that it promotes none."""
+"""The arithmetic on pytrees that `optax.tree` lacks.
+
+Here a scalar takes each leaf's dtype, so that it promotes none, and a norm cannot overflow.
+"""
 
 import jax
 import jax.numpy as jnp
+import optax
 
 from ofwjax._tree import PyTree, Scalar, ravel
 from ofwjax.linalg.products import multiply
 from ofwjax.linalg.reductions import norm
-
-
-def add(a: PyTree, b: PyTree) -> PyTree:
-    """`a + b`."""
-    return jax.tree.map(jnp.add, a, b)
-
-
-def difference(a: PyTree, b: PyTree) -> PyTree:
-    """`a - b`."""
-    return jax.tree.map(jnp.subtract, a, b)
 
 
 def times(scalar: Scalar, tree: PyTree) -> PyTree:
@@ -24,13 +18,13 @@ def times(scalar: Scalar, tree: PyTree) -> PyTree:
 
 
 def along(point: PyTree, direction: PyTree, step_size: Scalar) -> PyTree:
-    """`point + step_size * way`."""
-    return add(point, times(step_size, direction))
+    """`point + step_size * direction`."""
+    return optax.tree.add(point, times(step_size, direction))
 
 
 def toward(a: PyTree, b: PyTree, share: Scalar) -> PyTree:
     """`a + share (b - a)`."""
-    return along(a, difference(b, a), share)
+    return along(a, optax.tree.sub(b, a), share)
 
 
 def weighted_mean(stacked: PyTree, weights: jax.Array) -> PyTree:
@@ -40,11 +34,6 @@ def weighted_mean(stacked: PyTree, weights: jax.Array) -> PyTree:
         return rows[0] + sum(multiply(rows[k] - rows[0], weights[k]) for k in range(1, len(rows)))
 
     return jax.tree.map(mean, stacked)
-
-
-def conjugate(tree: PyTree) -> PyTree:
-    """The complex conjugate, which turns JAX's gradient into optax's."""
-    return jax.tree.map(jnp.conj, tree)
 
 
 def tree_norm(tree: PyTree) -> jax.Array:

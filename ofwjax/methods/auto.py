@@ -70,7 +70,7 @@ def ofw_auto(
 
     For any convex losses, with gradients of norm at most G on a domain of diameter D, its regret
     against its start x0 is at most 3 G D, however long it runs. With `one_gradient` it is at most
-    3 G D sqrt(T). The page "Which method" has the proof, and measurements of its dynamic regret.
+    3 G D sqrt(T). The page "Inside ofw_auto" has the proof, and measurements of its regret.
 
     The method is this library's own. It borrows the mixture of step sizes from Ader (Zhang, Lu and
     Zhou, 2018, <https://arxiv.org/abs/1810.10815>), and a learning rate like AdaHedge's (de Rooij,
@@ -130,7 +130,7 @@ class AutoState(NamedTuple):
         return weighted_mean(self.forecasts.residual, self.mixture.weights())
 
 
-class _Then(NamedTuple):
+class _LateRound(NamedTuple):
     """The point that was played in a round that arrives late, its gradient, and that `Memo`."""
 
     point: PyTree
@@ -190,10 +190,10 @@ class Auto:
         if not jax.tree.leaves(params):  # a mask left this optimiser nothing
             return params, state._replace(count=count)
         memory, x = state.direction_state, unwrapped(widen(params))
-        then = None
-        if (late := getattr(value_fn, "late", None)) and len(late.memos) == 1:
-            played = unwrapped(widen(late.point))
-            then = _Then(played, as_terms(gradient, played), *late.memos[0])
+        late = None
+        if (sent := getattr(value_fn, "late", None)) and len(sent.memos) == 1:
+            played = unwrapped(widen(sent.point))
+            late = _LateRound(played, as_terms(gradient, played), *sent.memos[0])
             if loss is None:
                 x = played
             else:  # A loss that has arrived tells more about where the params are now.
@@ -202,7 +202,7 @@ class Auto:
         if memory.iterates.needs_vertices() or state.gap is not None:
             segment, state = call_oracle(self.domain, gradient, params, state)
             memory = self._with_vertices(memory, segment, x)
-        memory = self._learn(memory, x, as_terms(gradient, x), loss, then)
+        memory = self._learn(memory, x, as_terms(gradient, x), loss, late)
 
         weights, trust = memory.mixture.weights(), memory.safeguard.trust()
         point = memory.iterates.mixed(self.domain, weights, memory.x0, trust)
@@ -227,13 +227,18 @@ class Auto:
         )
 
     def _learn(
-        self, memory: AutoState, x: PyTree, g: PyTree, loss: Objective | None, then: _Then | None
+        self,
+        memory: AutoState,
+        x: PyTree,
+        g: PyTree,
+        loss: Objective | None,
+        late: _LateRound | None,
     ) -> AutoState:
-        """The state after a round whose gradient at x is g. `then` is how a late one was played."""
+        """The state after a round whose gradient at x is g. `late` is how a late one was played."""
         iterates, forecasts, mixture, scales, safeguard, x0, count = memory
         rounds = real_like(count, scales.diameter)
         scales, travel = scales.with_gradient(length(g), rounds), displacement(x, x0)
-        played, gradient, _, trust = then or _Then(x, g, None, safeguard.trust())
+        played, gradient, _, trust = late or _LateRound(x, g, None, safeguard.trust())
         regret = slope(gradient, displacement(played, x0))
 
         def nearest(target: PyTree) -> PyTree:
@@ -260,8 +265,8 @@ class Auto:
         rates = Rates.of(settings_for(self.experts, rounds), rounds, mixture.weights())
         kinds = np.minimum(np.arange(self.experts) + (self.experts == 1), 1).astype(np.uint32)
         parts, forecasts, losses = each_expert(step, iterates.parts, forecasts, rates, kinds)
-        if then is not None:
-            losses = real_like(then.experts_losses(loss), losses)
+        if late is not None:
+            losses = real_like(late.experts_losses(loss), losses)
         mixture = select(rounds > 0, reweigh(mixture, losses), mixture)  # at first they all tie
         count = jnp.where((count > 0) | (scales.gradient_norm > 0), optax.safe_increment(count), 0)
         iterates = iterates._replace(parts=parts)

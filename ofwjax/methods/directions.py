@@ -4,10 +4,10 @@ from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
+import optax
 
 from ofwjax._tree import PyTree, cast_like, is_traced, pytree_class, real_like, static, wide_zeros
 from ofwjax.linalg.products import multiply
-from ofwjax.linalg.trees import add, difference
 from ofwjax.methods.rates import Rate, rate_at
 from ofwjax.methods.segment import each_leaf
 from ofwjax.sets.arguments import shapes
@@ -76,7 +76,7 @@ class Optimistic:
                 f"A hint needs the params' shapes, {shapes(params)}; got {shapes(hint)}."
             )
         hint = cast_like(hint, gradient)
-        corrected = add(difference(gradient, state.last_hint), hint)
+        corrected = optax.tree.add(optax.tree.sub(gradient, state.last_hint), hint)
         direction, rule_state = self.rule.update(
             corrected, state.rule_state, params, count, **extra
         )

@@ -10,7 +10,7 @@ from jax import lax
 
 from ofwjax._checks import check_count, check_range
 from ofwjax._tree import PyTree, Scalar, pytree_class, real_like, static, widen
-from ofwjax.linalg.trees import conjugate, weighted_mean
+from ofwjax.linalg.trees import weighted_mean
 from ofwjax.methods.interface import transformation
 from ofwjax.methods.kernel import contains_all
 from ofwjax.methods.projected import DescentState, ProjectedDescent, check_projectable, updates_to
@@ -63,8 +63,8 @@ class Ader:
         def descend(row: tuple) -> tuple:
             step_size, point, expert = row
             loss, slope = jax.value_and_grad(loss_fn)(point)
-            method = ProjectedDescent(self.domain, step_size)
-            return *method.step(widen(conjugate(slope)), expert, point), real_like(loss, step_size)
+            method, slope = ProjectedDescent(self.domain, step_size), widen(optax.tree.conj(slope))
+            return *method.step(slope, expert, point), real_like(loss, step_size)
 
         points, experts, losses = lax.map(descend, (step_sizes, state.points, state.experts))
         rate = self.boost * math.sqrt(8 / self.horizon) / (bound * diameter)

@@ -17,6 +17,12 @@ from ofwjax.methods.rates import Rate, check_rate
 class EntropicDescent(ProjectedDescent):
     """`x <- x exp(-step_size g)`, scaled back onto the simplex."""
 
+    def __post_init__(self) -> None:
+        if not (isinstance(self.domain, sets.Simplex) and self.domain.has_projection()):
+            raise TypeError(
+                f"An entropic step needs sets.Simplex, got {type(self.domain).__name__}."
+            )
+
     def descend(
         self, point: PyTree, scaled_gradient: PyTree, threshold: PyTree
     ) -> tuple[PyTree, PyTree]:
@@ -48,6 +54,4 @@ def exponentiated_gradient(
     >>> opt.update(jnp.array([1.0, 0.0]), opt.init(x), x)[0].round(4)
     Array([-0.25,  0.25], dtype=float32)
     """
-    if not (isinstance(domain, sets.Simplex) and domain.has_projection()):
-        raise TypeError(f"Exponentiated gradient needs a Simplex, got {type(domain).__name__}.")
     return transformation(EntropicDescent(domain, check_rate("step_size", step_size, math.inf)))

@@ -12,7 +12,6 @@ from jax import lax
 from ofwjax._sharding import with_auto_axes
 from ofwjax._tree import PyTree, Scalar, cast_like, pytree_class, real_like, widen
 from ofwjax.linalg.products import multiply
-from ofwjax.linalg.trees import add
 from ofwjax.methods import rounding
 from ofwjax.methods.directions import DirectionRule
 from ofwjax.methods.interface import transformation
@@ -190,7 +189,7 @@ def apply_step(
     parts = segment.fw_direction, segment.ends(), segment.step_mask
     updates = each_leaf(move, params, *parts, for_each_leaf(step_size, params))
     if state.remainder is not None:
-        exact = add(updates, state.remainder)
+        exact = optax.tree.add(updates, state.remainder)
         updates = cast_like(exact, params)
         state = state._replace(remainder=jax.tree.map(rounding.lost_in_rounding, exact, params))
     count, is_valid = optax.safe_increment(state.count), _and_finite(state.is_valid, step_size)

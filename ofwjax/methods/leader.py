@@ -15,7 +15,6 @@ from jax.tree_util import Partial
 from ofwjax._checks import check_range
 from ofwjax._tree import PyTree, Scalar, is_traced, pytree_class, static, widen
 from ofwjax.linalg.products import divide, multiply
-from ofwjax.linalg.trees import add
 from ofwjax.methods.kernel import frank_wolfe
 from ofwjax.methods.rates import check_horizon, decay
 from ofwjax.sets import Domain, Set, as_set
@@ -68,7 +67,7 @@ class Leader:
 
         return (
             jax.tree.map(direction, gradient, state.gradient_sum, widen(params), state.anchor),
-            LeaderState(add(state.gradient_sum, gradient), state.anchor, regulariser),
+            LeaderState(optax.tree.add(state.gradient_sum, gradient), state.anchor, regulariser),
         )
 
 

@@ -14,7 +14,7 @@ from ofwjax._tree import PyTree, Scalar, is_traced, pytree_class, ravel, static,
 from ofwjax.linalg import noise
 from ofwjax.linalg.products import divide, inner, matmul, multiply
 from ofwjax.linalg.reductions import max_magnitude
-from ofwjax.linalg.trees import add, difference, tree_norm
+from ofwjax.linalg.trees import tree_norm
 from ofwjax.methods.directions import Average
 from ofwjax.methods.interface import transformation
 from ofwjax.methods.kernel import (
@@ -105,7 +105,7 @@ class MetaFrankWolfe:
         self, learner: Learner, linear_loss: PyTree, seed: jax.Array, state: FrankWolfeState
     ) -> tuple[Learner, FrankWolfeState]:
         """Return one learner, with its next vertex, and its state after a linear loss."""
-        cumulative_loss = add(learner.cumulative_loss, linear_loss)
+        cumulative_loss = optax.tree.add(learner.cumulative_loss, linear_loss)
         norms = [tree_norm(part) for _, part in factors.split(self.domain, linear_loss)]
         lengths = lax.stop_gradient(jnp.asarray(norms, learner.loss_scale.dtype))
         loss_scale = jnp.hypot(learner.loss_scale, lengths)
@@ -118,7 +118,7 @@ class MetaFrankWolfe:
         return Learner(segment.at(1.0), cumulative_loss, loss_scale), state
 
     def _gap(self, gradient: PyTree, params: PyTree) -> jax.Array:
-        return inner(gradient, difference(widen(params), self.domain.lmo(gradient)))
+        return inner(gradient, optax.tree.sub(widen(params), self.domain.lmo(gradient)))
 
     def _first_seed(self) -> jax.Array:
         # A large odd stride keeps the runs of nearby seeds apart.

@@ -20,7 +20,6 @@ from ofwjax import sets
 from ofwjax._checks import check_range
 from ofwjax._tree import PyTree, Scalar, as_float, is_traced, pytree_class, ravel, widen
 from ofwjax.linalg.products import matmul
-from ofwjax.linalg.trees import add
 from ofwjax.methods import rounding
 from ofwjax.methods.entropic import EntropicDescent
 from ofwjax.methods.interface import Method, transformation
@@ -155,12 +154,10 @@ def decentralised_mirror_descent(
     if mirror == "euclidean":
         check_projectable(domain)
         agent = ProjectedDescent(domain, step_size)
-    elif mirror != "entropic":
-        raise ValueError(f'mirror must be "euclidean" or "entropic", got {mirror!r}.')
-    elif isinstance(domain, sets.Simplex) and domain.has_projection():
+    elif mirror == "entropic":
         agent = EntropicDescent(domain, step_size)
     else:
-        raise TypeError(f"The entropic mirror needs sets.Simplex, got {type(domain).__name__}.")
+        raise ValueError(f'mirror must be "euclidean" or "entropic", got {mirror!r}.')
     if dynamics is not None and not callable(dynamics):
         dynamics = Partial(_apply_matrix, jnp.asarray(dynamics))
     return transformation(MirrorDescent(agent, _check_mixing(mixing), dynamics))
@@ -182,7 +179,7 @@ class ConditionalGradient(_Network):
     def update(
         self, gradient: PyTree, state: FrankWolfeState, params: PyTree, **extra: Any
     ) -> tuple[PyTree, FrankWolfeState]:
-        sums = add(self.gossip(state.direction_state.gradient_sum), gradient)
+        sums = optax.tree.add(self.gossip(state.direction_state.gradient_sum), gradient)
         updates, state = jax.vmap(self.agent.update)(gradient, state, params)
         leader = state.direction_state._replace(gradient_sum=sums)
         return updates, state._replace(direction_state=leader)

@@ -103,14 +103,14 @@ def _minimise(
 
     def step(loop: tuple) -> tuple:
         y, slope, length, gained, stalls, steps = loop
-        way = project(y - length * slope) - y
-        bend = matmul(metric, way)
-        descent, curvature = -dot(slope, way), safe_scale(dot(way, bend))
+        move = project(y - length * slope) - y
+        change = matmul(metric, move)
+        descent, curvature = -dot(slope, move), safe_scale(dot(move, change))
         share = jnp.clip(descent / curvature, 0, 1)
         gain = share * descent / 2
         stalls = jnp.where(gain > _TOLERANCE * gained, 0, stalls + 1)
-        length = dot(way, way) / curvature
-        return y + share * way, slope + share * bend, length, gained + gain, stalls, steps + 1
+        length = dot(move, move) / curvature
+        return y + share * move, slope + share * change, length, gained + gain, stalls, steps + 1
 
     start = x, g, 1 / metric.diagonal().mean(), real_like(0, x), jnp.int32(0), jnp.int32(0)
     return lax.while_loop(lambda loop: (loop[4] < 3) & (loop[5] < _MAX_STEPS), step, start)[0]

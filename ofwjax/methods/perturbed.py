@@ -10,7 +10,6 @@ from jax import lax
 from ofwjax._checks import check_count, check_range, check_real
 from ofwjax._tree import PyTree, Scalar, pytree_class, ravel, real_like, static, wide_zeros, widen
 from ofwjax.linalg.reductions import max_magnitude
-from ofwjax.linalg.trees import add
 from ofwjax.methods.interface import transformation
 from ofwjax.methods.kernel import FrankWolfeState, apply_step, call_oracle, init_state
 from ofwjax.methods.rates import check_horizon
@@ -35,7 +34,7 @@ class PerturbedLeader:
     def update(
         self, gradient: PyTree, state: FrankWolfeState, params: PyTree, **extra: Any
     ) -> tuple[PyTree, FrankWolfeState]:
-        total = add(state.direction_state, gradient)
+        total = optax.tree.add(state.direction_state, gradient)
         leader, unravel = ravel(total)
         size = real_like(
             self.gradient_bound * (leader.size * self.block * self.horizon) ** 0.5 / 2, leader

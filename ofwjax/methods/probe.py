@@ -5,12 +5,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import optax
 
 from ofwjax._tree import PyTree, Scalar, cast_like, pytree_class, static
 from ofwjax.linalg import noise
 from ofwjax.linalg.products import inner
 from ofwjax.linalg.reductions import max_magnitude
-from ofwjax.linalg.trees import difference, times
+from ofwjax.linalg.trees import times
 
 
 def pattern(like: PyTree) -> PyTree:
@@ -52,7 +53,7 @@ class Probe:
     ) -> tuple[PyTree, PyTree]:
         """Return the pattern as the updates, and the state with the report as its `is_valid`."""
         slope = inner(gradient, pattern(params)).astype(jnp.float32)
-        elsewhere = max_magnitude(difference(params, made_up_point(params))) > 0.1
+        elsewhere = max_magnitude(optax.tree.sub(params, made_up_point(params))) > 0.1
         report = dataclasses.replace(self, called=jnp.bool_(True), slope=slope, elsewhere=elsewhere)
         if self.check and jax.tree.leaves(params):
             report = dataclasses.replace(report, inside=_can_continue(method, state, params))

@@ -10,7 +10,7 @@ from jax import lax
 
 from ofwjax._tree import PyTree, cast_like, pytree_class, widen, working_dtype
 from ofwjax.linalg.reductions import max_magnitude
-from ofwjax.linalg.trees import difference, times
+from ofwjax.linalg.trees import times
 from ofwjax.methods import rounding
 from ofwjax.methods.interface import transformation
 from ofwjax.methods.rates import Rate, check_rate, rate_at
@@ -86,7 +86,7 @@ class ProjectedDescent:
         """Return the point and the state after one step from `point`."""
         step_size = rate_at(self.step_size, state.count, math.inf)
         scaled_gradient = times(step_size, gradient)
-        finite = jnp.isfinite(max_magnitude(difference(point, scaled_gradient)))
+        finite = jnp.isfinite(max_magnitude(optax.tree.sub(point, scaled_gradient)))
         point, threshold = self.descend(point, scaled_gradient, state.threshold)
         return point, state._replace(threshold=threshold, is_valid=state.is_valid & finite)
 
@@ -94,7 +94,7 @@ class ProjectedDescent:
         self, point: PyTree, scaled_gradient: PyTree, threshold: PyTree
     ) -> tuple[PyTree, PyTree]:
         """Return the point after the mirror step, and the projection's threshold."""
-        return project(self.domain, difference(point, scaled_gradient), threshold)
+        return project(self.domain, optax.tree.sub(point, scaled_gradient), threshold)
 
     def updates_to(
         self, point: PyTree, state: DescentState, params: PyTree
@@ -118,8 +118,8 @@ def projected_descent(domain: Domain, step_size: Rate) -> optax.GradientTransfor
     below sqrt(eps) of the largest are shrunk only approximately. The result is always feasible.
 
     Args:
-        domain: A set that has a `project` method, or a product of those. The page "Comparison
-            methods" lists the library's.
+        domain: A set that has a `project` method, or a product of those. The page "Other
+            online methods" lists the library's.
         step_size: A number from 0 up, a traced value, or an optax schedule (counted from 0).
 
     Returns:

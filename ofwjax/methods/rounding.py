@@ -9,11 +9,11 @@ is rounded without bias instead.
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax import lax
 
 from ofwjax._tree import PyTree, wide_zeros, widen
 from ofwjax.linalg import noise
-from ofwjax.linalg.trees import add
 from ofwjax.methods.rates import Rate
 
 # Below this step, float32 can stall more than 1e-4 of the radius away from a vertex.
@@ -37,7 +37,7 @@ def init_remainder(params: PyTree, fine_steps: bool) -> PyTree | None:
 
 def position(params: PyTree, remainder: PyTree | None) -> PyTree:
     """The params in their working dtype, with what rounding has dropped from them."""
-    return widen(params) if remainder is None else add(widen(params), remainder)
+    return widen(params) if remainder is None else optax.tree.add(widen(params), remainder)
 
 
 def dither(move: jax.Array, x: jax.Array, step_size: jax.Array, count: jax.Array) -> jax.Array:

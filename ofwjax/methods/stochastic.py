@@ -9,7 +9,7 @@ import optax
 from ofwjax._tree import PyTree, Scalar, cast_like, pytree_class, widen
 from ofwjax.linalg.products import inner, multiply
 from ofwjax.linalg.reductions import max_magnitude
-from ofwjax.linalg.trees import difference, toward
+from ofwjax.linalg.trees import toward
 from ofwjax.methods import rounding
 from ofwjax.methods.directions import Average
 from ofwjax.methods.interface import transformation
@@ -174,7 +174,7 @@ class ContinuousGreedy:
             direction_state=GreedyState(average, anchor), remainder=state.remainder
         )
         if state.gap is not None:
-            travelled = inner(direction, difference(widen(params), anchor))
+            travelled = inner(direction, optax.tree.sub(widen(params), anchor))
             state = state._replace(gap=state.gap + travelled.astype(state.gap.dtype))
         step_size = jnp.clip(self.horizon - state.count.astype(float), 0, 1) / self.horizon
         return apply_step(segment, jnp.where(self.horizon >= 1, step_size, jnp.nan), params, state)

@@ -12,7 +12,6 @@ import optax
 
 from ofwjax._context import trace_state
 from ofwjax._tree import PyTree, cast_like, is_same, widen
-from ofwjax.linalg.trees import conjugate
 from ofwjax.structured.low_rank import is_low_rank
 
 type Objective = Callable[[PyTree], jax.Array]
@@ -84,7 +83,7 @@ def gradient_fn(
 ) -> Callable[[PyTree], PyTree]:
     """Return the gradient function of optax's `value_fn`. It gives the working dtype."""
     function = checked_value_fn(value_fn, params, remedy)
-    return lambda x: widen(conjugate(jax.grad(function)(x)))
+    return lambda x: widen(optax.tree.conj(jax.grad(function)(x)))
 
 
 def checked_value_fn(value_fn: Objective | None, params: PyTree, remedy: str = "") -> Objective:

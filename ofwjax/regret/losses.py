@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax import lax
 from jax.interpreters.partial_eval import dce_jaxpr
 from jax.typing import DTypeLike
@@ -18,7 +19,6 @@ from ofwjax._tree import PyTree, Scalar, as_array, is_traced, pytree_class, size
 from ofwjax.corrective.active_set import nearest_feasible
 from ofwjax.estimators import LossFn
 from ofwjax.linalg.products import absolute_inner
-from ofwjax.linalg.trees import add, conjugate, difference
 from ofwjax.regret.rounding import with_cancellation
 from ofwjax.runners.numbering import choose_first_round
 from ofwjax.runners.rounds import Generated, count_rounds, round_keys
@@ -53,7 +53,7 @@ class _Sums(NamedTuple):
     @staticmethod
     def of(losses: Callable[[PyTree], jax.Array], x: PyTree) -> _Sums:
         values, gradient, cancelled = with_cancellation(losses, x)
-        return _Sums(values.sum(), conjugate(gradient), jnp.abs(values).sum(), cancelled)
+        return _Sums(values.sum(), optax.tree.conj(gradient), jnp.abs(values).sum(), cancelled)
 
     def linearisation(self, x: PyTree) -> Linearisation:
         beyond = jnp.fmax(self.cancelled - absolute_inner(self.gradient, x), 0)
@@ -141,15 +141,15 @@ class Losses(Batches):
 
         def add_chunk(chunk: jax.Array, total: _Sums) -> _Sums:
             first = chunk * self._chunk_length(x)
-            return add(total, _Sums.of(lambda x: self._chunk(x, first), x))
+            return optax.tree.add(total, _Sums.of(lambda x: self._chunk(x, first), x))
 
         def add_group(carry: tuple[PyTree, PyTree], first: jax.Array) -> tuple[tuple, None]:
             term = lax.fori_loop(first, jnp.minimum(first + group, chunks), add_chunk, zeros)
             # Kahan's summation: regret is a small difference of long sums.
             before, compensation = carry
-            term = difference(term, compensation)
-            after = add(before, term)
-            return (after, difference(difference(after, before), term)), None
+            term = optax.tree.sub(term, compensation)
+            after = optax.tree.add(before, term)
+            return (after, optax.tree.sub(optax.tree.sub(after, before), term)), None
 
         zero = jnp.zeros((), real_dtype(x))
         zeros = _Sums(zero, jax.tree.map(jnp.zeros_like, x), zero, zero)

@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax import lax
 
 from ofwjax._scan import only_if
@@ -24,7 +25,7 @@ from ofwjax.corrective.active_set import ActiveSet
 from ofwjax.corrective.step_size import SpectralStep
 from ofwjax.linalg import noise
 from ofwjax.linalg.products import absolute_inner, inner
-from ofwjax.linalg.trees import along, difference, select, toward, tree_norm
+from ofwjax.linalg.trees import along, select, toward, tree_norm
 from ofwjax.regret.losses import Linearisation
 from ofwjax.sets import Set
 from ofwjax.structured.arithmetic import curvature_along
@@ -78,7 +79,7 @@ def start_and_extent(domain: Set, params: PyTree) -> tuple[PyTree, jax.Array]:
     norm has no gradient.
     """
     vertex, opposite = (random_vertex(domain, params, 0, sign) for sign in (1, -1))
-    return toward(params, vertex, 0.01), tree_norm(difference(vertex, opposite))
+    return toward(params, vertex, 0.01), tree_norm(optax.tree.sub(vertex, opposite))
 
 
 def linear_minimum(
@@ -189,7 +190,7 @@ class Solver:
             iterate = search.iterate.with_vertex_for(self.domain, current.gradient)
             trial = self._step(iterate, current.gradient, step_size)
             new, gradient_norm, search = self._evaluate(search, trial.point(self.x0))
-            move = difference(trial.point(self.x0), iterate.point(self.x0))
+            move = optax.tree.sub(trial.point(self.x0), iterate.point(self.x0))
             curvature, _ = curvature_along(move, current.gradient, new.gradient)
             accept, rule = SpectralStep(step_size, ceiling).judge(
                 current.value, new.value, curvature
@@ -238,14 +239,14 @@ class Solver:
             iterate = search.iterate.with_vertex_for(self.domain, blocked)
             trial = self._step(iterate, search.current.gradient, search.step_size)
             # The vertex that is missing lies along the part of the step that could not be taken.
-            move = difference(trial.point(self.x0), iterate.point(self.x0))
+            move = optax.tree.sub(trial.point(self.x0), iterate.point(self.x0))
             blocked = along(move, search.current.gradient, search.step_size)
             new = self.linearise(trial.point(self.x0))
             gradient_norm = tree_norm(new.gradient) + 0 * new.value
             finite = jnp.isfinite(gradient_norm)
             search = self._accept_if(search, finite, iterate, trial, new, gradient_norm)
             x, (value, gradient, magnitude) = search.iterate.point(self.x0), search.current
-            rise = inner(gradient, difference(origin, x))
+            rise = inner(gradient, optax.tree.sub(origin, x))
             sample = x, Linearisation(value + rise, gradient, magnitude + jnp.abs(rise))
             # Weights that taper at both ends cancel the oscillation far better than equal ones.
             weight = real_like(i + 1, total) * real_like(epoch - i, total)

@@ -15,7 +15,7 @@ from ofwjax._scan import scan
 from ofwjax._tree import PyTree, Scalar, as_array, is_traced, widen
 from ofwjax.estimators import Estimator, LossFn
 from ofwjax.linalg.products import absolute_inner, inner
-from ofwjax.linalg.trees import difference, toward, tree_norm
+from ofwjax.linalg.trees import toward, tree_norm
 from ofwjax.regret.losses import Batches, Linearisation, Losses, prepare, real_dtype
 from ofwjax.regret.rounding import rounding_error
 from ofwjax.regret.solver import random_vertex, start_and_extent
@@ -96,7 +96,7 @@ def _variation(rounds: Losses, domain: Set, params: PyTree, steps: int | None) -
         def change(x: PyTree) -> Linearisation:
             now, before = (rounds.linearise(x, batch) for batch in batches)
             size = sum(f.magnitude + absolute_inner(f.gradient, x) for f in (now, before))
-            return difference(now, before)._replace(magnitude=size)
+            return optax.tree.sub(now, before)._replace(magnitude=size)
 
         if steps is None:
             return _affine_supremum(change, domain, x0, vertices, error)
@@ -195,7 +195,7 @@ def _gradient_variation(
         learner, before = carry
         batch = rounds.batch(t)
         gradient = rounds.linearise(widen(learner.params), batch).gradient
-        jump = difference(gradient, before)
+        jump = optax.tree.sub(gradient, before)
         return (problem.step(learner, (t, batch))[0], gradient), inner(jump, jump) * jnp.where(
             t > 0, 1, 0
         )
@@ -237,6 +237,6 @@ def path_length(
 @compiled
 def _path_length(rounds: Batches, point_of: Callable[[PyTree], PyTree]) -> jax.Array:
     def distance(t: jax.Array) -> jax.Array:
-        return tree_norm(difference(*(widen(point_of(rounds.batch(s))) for s in (t, t - 1))))
+        return tree_norm(optax.tree.sub(*(widen(point_of(rounds.batch(s))) for s in (t, t - 1))))
 
     return _cumulative(distance, rounds.rounds, float)

@@ -12,6 +12,7 @@ from jax import lax
 from ofwjax._checks import check_range
 from ofwjax._scan import slice_at
 from ofwjax._tree import PyTree, is_traced, padded_like, pytree_class, static
+from ofwjax.linalg.trees import times
 from ofwjax.methods.value_fn import parameters_of
 
 type Hint = Callable[[PyTree, PyTree], PyTree]
@@ -92,6 +93,13 @@ class Feedback:
     def has_memory(self) -> bool:
         """Whether the run's state is a `FeedbackState`."""
         return self.previous or self.delay is not None
+
+    def checked(self, params: PyTree) -> PyTree:
+        """Return the params, as NaN if a delay that was traced has turned out to be negative."""
+        if not self.slots:
+            return params
+        factor = jnp.where(jnp.all(self.delay >= 0), 1.0, jnp.nan)
+        return times(factor, params)
 
     def wrap(self, state: PyTree, params: PyTree, blank: Callable[[], Pending]) -> PyTree:
         """Return the state in the form for this feedback. `blank` gives the shapes of a round."""

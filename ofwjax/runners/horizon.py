@@ -46,7 +46,7 @@ def play_horizon(
     stop: jax.Array | None = None,
 ) -> Result:
     """Play all the rounds of `stream`, or only the first `stop`."""
-    state = jax.tree.map(jnp.asarray, state)
+    params, state = problem.feedback.checked(params), jax.tree.map(jnp.asarray, state)
     length = count_rounds(stream)
     batches = None if isinstance(stream, Generated) else stream
     inputs = first_round + jnp.arange(length, dtype=jnp.int32), batches

@@ -14,7 +14,6 @@ import optax
 
 from ofwjax import _archive as archive
 from ofwjax._checks import check_floating
-from ofwjax._compile import compiled
 from ofwjax._scan import only_if
 from ofwjax._tree import PyTree, as_array
 from ofwjax.estimators import Estimator, LossFn
@@ -24,14 +23,12 @@ from ofwjax.runners.feedback import Hint, make_feedback
 from ofwjax.runners.host import from_host, to_host
 from ofwjax.runners.iterates import is_finite
 from ofwjax.runners.rounds import Carry, OnlineProblem, make_problem
-from ofwjax.runners.vetting import find_fault, raise_for
+from ofwjax.runners.vetting import check_start
 from ofwjax.structured.low_rank import holds_low_rank
 
 FORMAT = 1
 _SMALL = 2048  # entries, up to which copying an array costs less than passing it separately
-
 _ONE_KERNEL = 2**16  # entries in a state, up to which a round is worth compiling as a loop
-_find_fault = compiled(find_fault)
 
 
 @jax.tree_util.register_static
@@ -133,7 +130,7 @@ class Learner:
         check_floating(params, structured=estimator is None)
         params = jax.tree.map(as_array, params)
         state = problem.with_memory(opt.init(params), params, None)
-        raise_for(_find_fault(opt, params, state))
+        check_start(opt, params, state)
         self._opt, self._step = opt, jax.jit(functools.partial(_step, problem))
         self._held = _pack(copy(Carry(params, state, jnp.int32(0))))
 
@@ -193,7 +190,7 @@ class Learner:
                 f"dtype: they differ in {min(differing)[0]}."
             )
         carry = jax.tree.map(from_host, archive.as_tree(saved, like), like)
-        raise_for(_find_fault(self._opt, carry.params, carry.state, np.True_))
+        check_start(self._opt, carry.params, carry.state, np.True_)
         self._held = _pack(copy(carry))
         return self
 

@@ -14,7 +14,6 @@ from ofwjax._checks import check_count
 from ofwjax._tree import PyTree, is_same, keep_dtypes, pytree_class, static
 from ofwjax.estimators import Estimator, LossFn, Queried
 from ofwjax.linalg.products import inner
-from ofwjax.linalg.trees import conjugate, difference
 from ofwjax.methods.value_fn import Late, ValueFn
 from ofwjax.metrics import Metrics, Round, kernel_states
 from ofwjax.runners.feedback import Feedback, FeedbackState, Pending, learner_state
@@ -145,12 +144,12 @@ class OnlineProblem:
             loss, gradient = value_and_gradient(value_fn, params)
             value = loss
         elif isinstance(gradient := estimate(params), Queried):
-            gradient, loss = conjugate(gradient.gradient), gradient.loss
+            gradient, loss = optax.tree.conj(gradient.gradient), gradient.loss
             value, value_fn = loss, _no_further_queries
         else:
             loss = loss_fn(params, batch)
             value, value_fn = jnp.zeros_like(loss), _surrogate(estimate, params, gradient, loss)
-            gradient = conjugate(gradient)  # optax's convention for complex params
+            gradient = optax.tree.conj(gradient)  # optax's convention for complex params
         late = None if memos is None else Late(params, memos)
         return _Seen(batch, loss, value, gradient, ValueFn(value_fn, gradient, late=late))
 
@@ -188,10 +187,10 @@ def _surrogate(
     """
 
     def value_fn(point: PyTree) -> jax.Array:
-        there = estimate(point)
-        offset = difference(point, params)
-        change = (inner(conjugate(gradient), offset) + inner(conjugate(there), offset)) / 2
-        linear = inner(conjugate(lax.stop_gradient(there)), offset)
+        here, there = optax.tree.conj((gradient, estimate(point)))
+        offset = optax.tree.sub(point, params)
+        change = (inner(here, offset) + inner(there, offset)) / 2
+        linear = inner(lax.stop_gradient(there), offset)
         return (lax.stop_gradient(change - linear) + linear).astype(like.dtype)
 
     return value_fn

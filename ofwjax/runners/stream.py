@@ -15,7 +15,6 @@ from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
 from ofwjax._checks import check_count, check_floating
-from ofwjax._compile import compiled
 from ofwjax._tree import PyTree, as_array
 from ofwjax.estimators import Estimator, LossFn
 from ofwjax.metrics import Metrics, track_gap
@@ -27,11 +26,9 @@ from ofwjax.runners.numbering import choose_first_round
 from ofwjax.runners.rounds import OnlineProblem, count_rounds, make_problem
 from ofwjax.runners.sparse import as_ragged, hold
 from ofwjax.runners.stream_checkpoint import Progress, StreamCheckpoint, joined
-from ofwjax.runners.vetting import find_fault, raise_for, starting_state
+from ofwjax.runners.vetting import check_start, starting_state
 
 type Source = Iterable[PyTree] | Callable[[int], Iterable[PyTree]]
-
-_find_fault = compiled(find_fault)
 
 
 def run_stream(
@@ -90,7 +87,7 @@ def run_stream(
     params = jax.tree.map(as_array, params)
     first, continued = choose_first_round(first_round, state, problem.is_random), state is not None
     state = starting_state(opt, params, state)
-    raise_for(_find_fault(opt, params, state, np.bool_(continued)))
+    check_start(opt, params, state, np.bool_(continued))
     start = params, track_gap(state) if metrics else state, first
     if feedback.slots:
         problem = replace(problem, feedback=replace(feedback, first_round=first))

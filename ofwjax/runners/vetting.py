@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import optax
 from jax import lax
 
+from ofwjax._compile import compiled
 from ofwjax._scan import only_if
 from ofwjax._tree import PyTree, Scalar, is_traced, keep_dtypes, padded_like, widen
 from ofwjax.linalg.products import inner
@@ -114,6 +115,16 @@ def find_fault(
         return jnp.int32(Fault.NONE)
     # A traced hyperparameter may carry a derivative, which the loops here could not pass on.
     return jax.core.eval_jaxpr(traced.jaxpr, lax.stop_gradient(traced.consts))[0]
+
+
+_compiled_find_fault = compiled(find_fault)
+
+
+def check_start(
+    opt: optax.GradientTransformation, params: PyTree, state: PyTree, continued: Any = None
+) -> None:
+    """Raise for what `find_fault` finds."""
+    raise_for(_compiled_find_fault(opt, params, state, continued))
 
 
 def _link_fault_on_a_corner(

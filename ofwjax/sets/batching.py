@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from ofwjax._scan import slice_at
 from ofwjax._tree import PyTree
 from ofwjax.sets.base import Set
 
@@ -19,7 +20,7 @@ def over_stack(function: Callable[..., Any], vectorises: bool, *stacked: PyTree)
     inside a larger computation.
     """
     if len(jax.tree.leaves(stacked)[0]) == 1:
-        return jax.tree.map(lambda leaf: jnp.asarray(leaf)[None], function(*_pick(stacked, 0)))
+        return jax.tree.map(lambda leaf: jnp.asarray(leaf)[None], function(*slice_at(stacked, 0)))
     if vectorises:
         return jax.vmap(function)(*stacked)
     return lax.map(lambda arguments: function(*arguments), stacked)
@@ -43,9 +44,5 @@ def call_oracles(calls: list[tuple[Set, PyTree, PyTree]]) -> list[tuple]:
             continue
         stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *(calls[k] for k in indices))
         together = over_stack(oracle, True, *stacked)
-        answers |= {index: _pick(together, k) for k, index in enumerate(indices)}
+        answers |= {index: slice_at(together, k) for k, index in enumerate(indices)}
     return [answers[index] for index in range(len(calls))]
-
-
-def _pick(stacked: PyTree, index: int) -> PyTree:
-    return jax.tree.map(lambda leaf: leaf[index], stacked)

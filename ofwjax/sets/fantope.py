@@ -24,7 +24,9 @@ from ofwjax.sets.spectra import (
 def fantope(direction: PyTree, k: int, radius: Scalar = 1.0) -> PyTree:
     """The vertex of `0 <= eigenvalues <= radius, trace = k radius`, among symmetric matrices.
 
-    It is `radius` times the projector onto the k lowest eigenvectors of the symmetric part.
+    It is `radius` times the projector onto the k lowest eigenvectors of the symmetric part. Its
+    value is exact to rounding. From a side of about a hundred it is found by iteration, and its
+    entries then have about half of the dtype's digits.
     """
     g, peak = rescale(hermitian_part(as_square(direction)))
     projector = hermitian_part(lowest_projector(g, check_k(k, len(g))))

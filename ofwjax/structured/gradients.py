@@ -13,13 +13,13 @@ from typing import Any, Literal
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax import lax
 from jax.interpreters import batching
 
 from ofwjax._tree import PyTree, pytree_class, static
 from ofwjax._xla import jaxprs
 from ofwjax._xla.jaxprs import ClosedJaxpr, Equation
-from ofwjax.linalg.trees import conjugate
 from ofwjax.structured.low_rank import LowRank, holds_low_rank, is_low_rank
 from ofwjax.structured.matrix import Matrix
 from ofwjax.structured.terms import Terms
@@ -35,7 +35,7 @@ def value_and_gradient(
     """Return the value and optax's form of the gradient, with an `Operator` for each `LowRank`."""
     if not holds_low_rank(params):
         value, gradient = jax.value_and_grad(function)(params)
-        return value, conjugate(gradient)
+        return value, optax.tree.conj(gradient)
     nodes, structure = jax.tree.flatten(params, is_leaf=is_low_rank)
     matrices = {k: x for k, x in enumerate(nodes) if is_low_rank(x)}
     arrays = {k: x for k, x in enumerate(nodes) if k not in matrices}
@@ -60,7 +60,8 @@ def value_and_gradient(
     shapes = jax.eval_shape(evaluate, arrays, [0] * len(_reads_in(closed.eqns)))[1]
     zeros = [jnp.zeros_like(read[0]) for read in shapes]
     (value, reads), (gradients, slopes) = jax.value_and_grad(evaluate, (0, 1), True)(arrays, zeros)
-    gradients, found = conjugate(gradients), zip(_reads_in(closed.eqns), reads, slopes, strict=True)
+    gradients = optax.tree.conj(gradients)
+    found = zip(_reads_in(closed.eqns), reads, slopes, strict=True)
     terms = {k: Terms.zeros(x.shape, x.dtype, 1) for k, x in matrices.items()}
     for equation, (_, *operands), slope in found:
         k, kind = equation.params["matrix"], equation.params["kind"]

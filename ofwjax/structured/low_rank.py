@@ -176,16 +176,24 @@ class LowRank(Matrix):
         mixed = self.combine(step_size, vertex, step_size)
         if self.base is not None:
             return seldom(mixed._is_full(), LowRank._folded, mixed)
-        return seldom(mixed._is_full(), LowRank._truncated_if_full, mixed, vertex, step_size)
+        # LAPACK wants matrices in column order, so XLA would transpose the factors there and back
+        # in every round. A vector has only one order.
+        flat = seldom(
+            mixed._is_full(), LowRank._truncated_if_full, mixed._reshaped(-1), vertex, step_size
+        )
+        return flat._reshaped(-1, len(self.weights))
+
+    def _reshaped(self, *shape: int) -> LowRank:
+        return replace(self, left=self.left.reshape(shape), right=self.right.reshape(shape))
 
     def _is_full(self) -> jax.Array:
         return (jnp.abs(self.weights) > 0).all()  # and never with a NaN
 
     def _truncated_if_full(self, vertex: RankOne, step_size: jax.Array) -> LowRank:
         """A derivative calls this in every round, and with a free column an SVD has none."""
-        return lax.cond(
-            self._is_full(), LowRank._truncated, lambda x, *_: x, self, vertex, step_size
-        )
+        x = self._reshaped(-1, len(self.weights))
+        x = lax.cond(x._is_full(), LowRank._truncated, lambda x, *_: x, x, vertex, step_size)
+        return x._reshaped(-1)
 
     def _folded(self) -> LowRank:
         assert self.base is not None

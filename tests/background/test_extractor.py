@@ -134,7 +134,7 @@ def test_grey_frames_and_sampled_pixels():
     assert background.shape == SIZE and score(masks[100:], TRUTH[100:]).f_measure > 0.9
 
 
-def test_the_talks_picture_is_brightened():
+def test_the_papers_picture_is_brightened():
     frames = np.tile(np.uint8(120) * (np.random.default_rng(0).random(SIZE) < 0.5), (300, 1, 1))
     assert extract(frames, model="talk").background.mean() == pytest.approx(60, rel=0.1)
 

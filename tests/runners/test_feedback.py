@@ -205,3 +205,10 @@ def test_pending_gradients_and_wrong_chains_are_not_passed_over():
         ofwjax.run(optax.chain(optax.sgd(0.1), OPT), squared, START, TARGETS, delay=3)
     with pytest.raises(ValueError, match="more rounds"):
         ofwjax.run_stream(OPT, squared, START, TARGETS, delay=[1, 2])
+
+
+@pytest.mark.parametrize("opt", [OPT, optax.sgd(0.1)], ids=["ofw", "sgd"])
+def test_a_traced_negative_delay_is_flagged(opt):
+    play = jax.jit(lambda delay: ofwjax.run(opt, squared, START, TARGETS, delay=delay))
+    assert play(2).first_bad_round == -1
+    assert play(-1).first_bad_round == 0
