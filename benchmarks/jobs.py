@@ -72,7 +72,7 @@ def on_generated_data():
         yield job(name, "total loss", sweeps.grid(shape, rounds, points))
     problem = drift.PROBLEMS[6]
     name = "Complete a drifting 2,500 x 1,800 matrix from six million entries"
-    yield job(name, "excess squared error", drift.case(problem, problem.rank))
+    yield job(name, "excess squared error", drift.case(problem, drift.best_rank(problem)))
 
 
 def on_real_data(folder):

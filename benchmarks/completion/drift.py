@@ -123,10 +123,13 @@ def tuned_sgd(problem, rank, play=numba_round):
     return sgd(problem, rank, best_rate(problem, rank), play)
 
 
+def best_rank(problem):
+    return min({problem.rank, 16, 32}, key=partial(tuned_sgd, problem))
+
+
 def errors():
     for problem in PROBLEMS:
-        best = min(tuned_sgd(problem, rank) for rank in {problem.rank, 16, 32})
-        error = ours(problem)
+        error, best = ours(problem), tuned_sgd(problem, best_rank(problem))
         yield {
             "problem": str(problem),
             "track": error,

@@ -40,7 +40,7 @@ def jitted_step(opt, gradient_fn):
 
 
 def to_a_loss(text):
-    """Scion and Muon get the fewest steps, in 25s, that reach AdamW's loss after 600 steps."""
+    """Scion and Muon get the fewest steps, in 25s, that match AdamW's 600 to within 0.01."""
     loss_fn, start, batches, held_out = transformer.problem(text, 96, 600, seed=7)
 
     def trainer(opt, steps):
