@@ -1,10 +1,12 @@
 """The benchmarks' tables and chart."""
 
+import re
+
 import numpy as np
 from matplotlib.figure import Figure
 
 # A loop in Python spends most of a round this short on its own overhead.
-INTERPRETED, OVERHEAD_US = ("NumPy", "SciPy", "copt"), 50
+INTERPRETED, OVERHEAD_US = "NumPy|SciPy|copt", 50
 
 
 def figure(value):
@@ -12,7 +14,8 @@ def figure(value):
 
 
 def times(ratio):
-    return f"{float(f'{ratio:.2g}'):g}x"
+    digits = 3 if 0.995 < ratio < 1.1 else 2
+    return f"{float(f'{ratio:.{digits}g}'):,g}x"
 
 
 def line(rows):
@@ -63,7 +66,7 @@ def job_row(name, rows):
 def part_row(name, rows):
     best, *others = rows.sort_values("ratio").itertuples()
     timed = not np.isnan(best.ratio)
-    overhead = timed and best.peer.startswith(INTERPRETED) and best.peer_us < OVERHEAD_US
+    overhead = timed and re.search(INTERPRETED, best.peer) and best.peer_us < OVERHEAD_US
     return {
         "Case": name + (", float64" if best.dtype == "float64" else ""),
         "ofwjax, µs": figure(best.ofwjax_us),
@@ -100,7 +103,7 @@ def chart(jobs, machine):
         bars = axis.barh(labels, ratios - 1, left=1, color=colours)
         axis.bar_label(bars, list(map(times, ratios)), padding=3, size=8)
         axis.axvline(1, color="black", linewidth=0.8)
-        limits = ratios.min(initial=1) / 3, 3 * ratios.max(initial=1)
+        limits = ratios.min(initial=1) / 5, 3 * ratios.max(initial=1)
         axis.set(xscale="log", xlim=limits, ylim=(len(best) - 0.4, -0.6), title=title)
         axis.tick_params(labelsize=8)
     picture.suptitle(f"Blue favours ofwjax. {machine}", size=9)

@@ -61,7 +61,8 @@ def test_bad_arguments(contestant, options, message):
 
 
 @pytest.mark.slow
-def test_a_method_named_like_the_baseline_is_kept():
+@pytest.mark.parametrize("turn", range(2))  # The second reuses what the first has compiled.
+def test_a_method_named_like_the_baseline_is_kept_and_counted(turn):
     contestants = {"Standing still": lambda domain: ofwjax.ofw(domain, 0.05)}
     table = ofwjax.compare(contestants, squared, DOMAIN, START, STREAM).table
     assert table.oracle_calls.to_dict() == {"Standing still": 60}

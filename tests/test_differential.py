@@ -10,20 +10,19 @@ import ofwjax
 from ofwjax import _xla, sets
 from ofwjax._compile import is_tuned
 from ofwjax._scan import _CHEAP_COPY, _SMALL_SLICE
-from ofwjax._xla.one_kernel import _SMALL_ARRAY, _SMALL_MATRIX, _SMALL_REDUCTION
 from ofwjax._xla.one_pass import LONG, LONGEST_ROW, SHORTEST_ROW
 from ofwjax.linalg.reductions import _FEW
 from ofwjax.runners.iterates import _SCALED_FROM
 from ofwjax.sets.base import SHORT
 
 ROUNDS = 4
-LAST_BELOW = _FEW, _CHEAP_COPY, SHORT, _SCALED_FROM - 1, LONG - 1, _SMALL_REDUCTION - 1
-LAST_BELOW += (_SMALL_SLICE,)
-VECTORS = [(n + step,) for n in (*LAST_BELOW, _SMALL_ARRAY - 1) for step in (0, 1)]
+LAST_BELOW = _FEW, _CHEAP_COPY, SHORT, _SCALED_FROM - 1, LONG - 1, _SMALL_SLICE
+LAST_BELOW += 2**12 - 1, 2**16 - 1  # XLA's own: a library for sums, and a second thread
+VECTORS = [(n + step,) for n in LAST_BELOW for step in (0, 1)]
 MATRICES = [
     *((70, SHORTEST_ROW + step) for step in (-1, 0)),
     *((2, LONGEST_ROW + step) for step in (0, 1)),
-    *((512, _SMALL_MATRIX // 512 + step) for step in (-1, 0)),
+    *((512, 512 + step) for step in (-1, 0)),
 ]
 
 UNARY = [jnp.sin, jnp.tanh, jnp.abs, jnp.square, jax.nn.softplus, jax.nn.relu, lambda r: r[::-1]]

@@ -4,6 +4,7 @@ import subprocess
 import sys
 import tempfile
 from functools import partial
+from itertools import product
 
 import numba
 import numpy as np
@@ -12,6 +13,8 @@ from river import optim, reco
 
 from benchmarks.harness import Case
 from ofwjax.completion import RatingModel
+
+RATES = 0.1 * 2.0 ** -np.arange(0, 5, 0.5)
 
 
 def in_time_order(path):
@@ -46,8 +49,8 @@ def with_river(table, batch=100):
 
 
 @numba.njit(fastmath=True)
-def numba_sgd(users, items, ratings, batch):
-    """The same model and rates as river's, on ids that count from zero."""
+def numba_sgd(users, items, ratings, batch, bias_rate, factor_rate):
+    """The same model as river's, on ids that count from zero."""
     np.random.seed(0)
     left = np.random.normal(0, 0.1, (users.max() + 1, 10))
     right = np.random.normal(0, 0.1, (items.max() + 1, 10))
@@ -64,16 +67,17 @@ def numba_sgd(users, items, ratings, batch):
                     predictions[t] = guess
                     continue
                 error, mean = 2 * (guess - ratings[t]), mean + (ratings[t] - mean) / (t + 1)
-                user_bias[users[t]] -= 0.025 * error
-                item_bias[items[t]] -= 0.025 * error
+                user_bias[users[t]] -= bias_rate * error
+                item_bias[items[t]] -= bias_rate * error
+                step = factor_rate * error
                 for k in range(10):
-                    u[k], v[k] = u[k] - 0.05 * error * v[k], v[k] - 0.05 * error * u[k]
+                    u[k], v[k] = u[k] - step * v[k], v[k] - step * u[k]
     return predictions
 
 
-def with_numba(table):
+def with_numba(table, *rates):
     users, items = (pd.factorize(table[column])[0] for column in ("user", "item"))
-    return rmse(numba_sgd(users, items, table["rating"].to_numpy(), 100), table)
+    return rmse(numba_sgd(users, items, table["rating"].to_numpy(), 100, *rates), table)
 
 
 def errors(path):
@@ -125,7 +129,11 @@ def case(name, table):
     def ours():
         return rmse(in_batches(table).model, table)
 
-    peers = {"river": partial(with_river, table), "SGD in Numba": partial(with_numba, table)}
+    rates = min(product(RATES, RATES), key=lambda r: np.nan_to_num(with_numba(table, *r), nan=9))
+    peers = {
+        "river": partial(with_river, table),
+        "SGD in Numba": partial(with_numba, table, *rates),
+    }
     trivial = rmse(table["rating"].expanding().mean().shift(fill_value=3), table)
     return Case(f"RatingModel, {name}", len(table), ours, peers, repeats=2, trivial=trivial)
 

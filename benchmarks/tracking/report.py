@@ -11,11 +11,11 @@ NAMES = {
     "auto": "`ofw_auto`",
     "auto, one gradient": "`ofw_auto`, one gradient",
     "line search": "`ofw_line_search`",
-    "theorem": "`ofw_inexact`, the theorem's pair",
-    "best pair": "`ofw_inexact`, best pair",
-    "best projected": "Projected descent, best step",
+    "theorem": "`ofw_inexact`, `horizon=T`",
+    "best pair": "`ofw_inexact`, tuned",
+    "best projected": "Projected descent, tuned",
     "Ader": "Ader",
-    "tuned Ader": "Ader, best rate",
+    "tuned Ader": "Ader, tuned",
     "standing still": "Standing still",
 }
 CASE = regret.KEYS[:-1]

@@ -1,7 +1,6 @@
 """One call that tunes several methods on a problem, and gives their table and their figure."""
 
 import time
-from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
@@ -13,7 +12,7 @@ import optax
 
 from ofwjax import plots
 from ofwjax._tree import PyTree
-from ofwjax.comparison.counting import counting
+from ofwjax.comparison.counting import Tally, counting
 from ofwjax.estimators import LossFn
 from ofwjax.methods.value_fn import parameters_of
 from ofwjax.regret import Regret, dynamic, static
@@ -176,7 +175,7 @@ class _Trial:
         result = sweep(
             make_opt, *problem, {**grid, "seed": self.seeds}, iterates=False, **self.options
         )
-        setting, tally = result.best(), Counter[str]()
+        setting, tally = result.best(), Tally()
 
         def play(domain: Any) -> float:
             opt, key = make_opt(self.seeds[0], domain, **setting), jax.random.key(self.seeds[0])
@@ -190,8 +189,8 @@ class _Trial:
             jax.effects_barrier()
         row = {
             "seconds": seconds,
-            "oracle_calls": tally["oracle calls"],
-            "projections": tally["projections"],
+            "oracle_calls": tally.calls["oracle calls"],
+            "projections": tally.calls["projections"],
             "setting": setting,
             "on_edge": any(
                 len(values) > 2 and setting[name] in (values.min(), values.max())

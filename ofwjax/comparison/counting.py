@@ -19,7 +19,18 @@ _COUNTED = {
 }
 
 
-def counting(domain: Set, tally: Counter[str]) -> Set:
+class Tally:
+    """The calls of each kind so far.
+
+    The compile cache would take a bare `Counter` for a value, and reuse code that adds to an
+    earlier, equal one. It knows this object by its identity.
+    """
+
+    def __init__(self) -> None:
+        self.calls = Counter[str]()
+
+
+def counting(domain: Set, tally: Tally) -> Set:
     """Return the domain, made to add each of its calls to the tally as it runs.
 
     In a product, every factor's calls count.
@@ -43,7 +54,7 @@ def counting(domain: Set, tally: Counter[str]) -> Set:
                 depth -= 1
             if not depth:  # Under vmap, an argument from the answer makes it run for each row.
                 corner = jax.tree.leaves(answer)[0].ravel()[:1]
-                jax.debug.callback(lambda _: tally.update([_COUNTED[name]]), corner)
+                jax.debug.callback(lambda _: tally.calls.update([_COUNTED[name]]), corner)
             return answer
 
         return method

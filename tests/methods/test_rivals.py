@@ -123,7 +123,7 @@ def test_the_wealths_of_the_olps_toolbox(data, name, wealths):
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: methods.exponentiated_gradient(BALL, 0.1), "needs a Simplex"),
+        (lambda: methods.exponentiated_gradient(BALL, 0.1), "needs sets.Simplex"),
         (lambda: methods.portfolio_newton_step(BALL), "needs a Simplex"),
         (lambda: methods.online_newton_step(BALL, 0.0), "gamma"),
         (lambda: methods.ader(sets.SpectralBall(), 1.0, 9), "no projection"),
