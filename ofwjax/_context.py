@@ -8,22 +8,19 @@ from typing import Any
 import jax
 from jax import lax
 
+# Importing this adds to the key of JAX's caches. Done later, it would make every function that had
+# been compiled by then compile again.
+from jax.extend.core import get_opaque_trace_state
+
 # The platform that is being traced for, or None. JAX's own caches are keyed on it.
 _platform = jax.make_user_context(None)
 
 
-def trace_state() -> object:
-    """An object that is equal for two callers if the same transformations are tracing them."""
-    from jax.extend.core import get_opaque_trace_state  # too slow to import with the package
-
-    return get_opaque_trace_state()
-
-
 def at_top_level() -> bool:
     """Whether no JAX transformation is tracing the caller."""
-    current = trace_state()
+    current = get_opaque_trace_state()
     with jax.core.eval_context():
-        return current == trace_state()
+        return current == get_opaque_trace_state()
 
 
 def default_platform() -> str:

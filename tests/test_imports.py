@@ -61,3 +61,16 @@ ofwjax.run(optax.sgd(0.1), jax.numpy.vdot, jax.numpy.ones(2), jax.numpy.ones((3,
 assert not {"scipy.sparse", "jax.experimental.sparse"} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_the_first_jitted_run_of_a_process_compiles_once():
+    """A module of JAX that is first imported during a trace can change the key of its caches."""
+    script = """
+import jax, jax.numpy as jnp, ofwjax
+opt, x, stream = ofwjax.ofw(ofwjax.sets.L2Ball(), 0.1), jnp.zeros(2), jnp.ones((3, 2))
+play, events = jax.jit(lambda stream: ofwjax.run(opt, jnp.vdot, x, stream).losses), []
+jax.monitoring.register_event_duration_secs_listener(lambda name, *_, **__: events.append(name))
+play(stream), play(stream)
+assert sum(name.endswith("backend_compile_duration") for name in events) == 1, events
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)

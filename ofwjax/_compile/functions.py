@@ -13,6 +13,7 @@ from weakref import WeakKeyDictionary
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.extend.core import set_current_trace, take_current_trace
 
 from ofwjax._compile.arguments import Skeleton, split
 from ofwjax._compile.descriptions import NeedsTracing, describe_equations
@@ -139,8 +140,6 @@ class Recorder:
     """
 
     def __init__(self) -> None:
-        from jax.extend.core import take_current_trace
-
         self.traces: list[tuple[Signature, Trace]] = []
         self.variables: list[Any] = []
         self.complete = True
@@ -156,8 +155,6 @@ class Recorder:
         return functools.partial(self._call, place)
 
     def _call(self, place: int, /, *args: Any, **kwargs: Any) -> Any:
-        from jax.extend.core import set_current_trace
-
         function, (arguments, data) = self._functions[place], split((args, kwargs))
         types = tuple(map(jax.typeof, data))
         try:

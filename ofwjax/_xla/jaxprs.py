@@ -6,8 +6,9 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.extend import core
 
-# The classes of `jax.extend.core`, which is too slow to import with the package.
+# JAX's own classes for these differ from version to version.
 type Jaxpr = Any
 type ClosedJaxpr = Any
 type Equation = Any
@@ -18,11 +19,9 @@ LOOPS = {"scan", "while"}
 
 def walk(equations: Iterable[Equation], looped: bool = False) -> Iterator[tuple[Equation, bool]]:
     """Every equation, and whether it is inside a loop."""
-    from jax.extend.core import jaxprs_in_params
-
     for equation in equations:
         yield equation, looped
-        for inner in jaxprs_in_params(equation.params):
+        for inner in core.jaxprs_in_params(equation.params):
             yield from walk(inner.eqns, looped or equation.primitive.name in LOOPS)
 
 
@@ -120,9 +119,7 @@ def retrace(closed: ClosedJaxpr, function: Callable[..., list]) -> ClosedJaxpr:
 
 def close(jaxpr: Jaxpr | ClosedJaxpr) -> ClosedJaxpr:
     """A closed jaxpr, from one that may be open but has no constants."""
-    from jax.extend.core import ClosedJaxpr
-
-    return jaxpr if hasattr(jaxpr, "consts") else ClosedJaxpr(jaxpr, ())
+    return jaxpr if hasattr(jaxpr, "consts") else core.ClosedJaxpr(jaxpr, ())
 
 
 def scan_like(equation: Equation, function: Callable[..., list], *inputs: Any) -> list[Any]:

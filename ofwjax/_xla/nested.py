@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from ofwjax._tree import is_key
@@ -35,8 +36,6 @@ def evaluate(rewrite: Callable[..., list[Any]], closed: ClosedJaxpr, *inputs: An
 
 @functools.cache
 def _primitive(rewrite: Callable[..., list[Any]]) -> Any:
-    from jax.extend.core import Primitive  # too slow to import with the package
-
     def as_traced(*inputs: Any, forms: _Forms) -> list[Any]:
         return as_function(forms.plain)(*inputs)
 

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import jax
 import optax
+from jax.extend.core import get_opaque_trace_state
 
-from ofwjax._context import trace_state
 from ofwjax._tree import PyTree, cast_like, is_same, widen
 from ofwjax.structured.low_rank import is_low_rank
 
@@ -37,14 +37,14 @@ class ValueFn:
     matches: bool = True
     late: Late | None = None
     steps: list[Any] = field(default_factory=list)
-    trace: object = field(default_factory=trace_state)
+    trace: object = field(default_factory=get_opaque_trace_state)
 
     def __call__(self, params: PyTree) -> jax.Array:
         return self.function(params)
 
     def report(self, step: Any) -> None:
         """Record a step, unless it was taken inside a wrapper's own loop or branch."""
-        if trace_state() == self.trace:
+        if get_opaque_trace_state() == self.trace:
             self.steps.append(step)
 
     def checked_against(self, updates: PyTree) -> ValueFn:

@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import lax
+from jax.extend.core import Primitive
 from jax.interpreters import batching
 
 from ofwjax._tree import PyTree, pytree_class, static
@@ -106,29 +107,23 @@ class _StandIn(Matrix):
         return self._read("dense", self.shape)
 
     def _read(self, kind: Kind, shape: tuple[int, ...], *operands: jax.Array) -> jax.Array:
-        return _read().bind(*operands, matrix=self.number, kind=kind, shape=shape, dtype=self.dtype)
+        return _READ.bind(*operands, matrix=self.number, kind=kind, shape=shape, dtype=self.dtype)
 
 
-@functools.cache
-def _read() -> Any:
-    """The primitive that marks a read. It is never compiled, as `_replay` takes its place."""
-    from jax.extend.core import Primitive  # too slow to import with the package
+def _batched_read(operands: Any, axes: Any, *, shape: tuple[int, ...], **params: Any) -> Any:
+    size = next(x.shape[axis] for x, axis in zip(operands, axes, strict=True) if axis is not None)
+    operands = jax.vmap(lambda *xs: xs, tuple(axes))(*operands)  # each with the axis in front
+    return _READ.bind(*operands, shape=(size, *shape), **params), 0
 
-    def batched(operands: Any, axes: Any, *, shape: tuple[int, ...], **params: Any) -> Any:
-        size = next(
-            x.shape[axis] for x, axis in zip(operands, axes, strict=True) if axis is not None
-        )
-        operands = jax.vmap(lambda *xs: xs, tuple(axes))(*operands)  # each with the axis in front
-        return read.bind(*operands, shape=(size, *shape), **params), 0
 
-    read = Primitive("read_low_rank")
-    read.def_abstract_eval(lambda *_, shape, dtype, **__: jax.core.ShapedArray(shape, dtype))
-    batching.primitive_batchers[read] = batched
-    return read
+# This primitive marks a read. It is never compiled, as `_replay` takes its place.
+_READ = Primitive("read_low_rank")
+_READ.def_abstract_eval(lambda *_, shape, dtype, **__: jax.core.ShapedArray(shape, dtype))
+batching.primitive_batchers[_READ] = _batched_read
 
 
 def _reads_in(equations: list[Equation]) -> list[Equation]:
-    return [equation for equation, _ in jaxprs.walk(equations) if equation.primitive is _read()]
+    return [equation for equation, _ in jaxprs.walk(equations) if equation.primitive is _READ]
 
 
 def _replay(
@@ -146,7 +141,7 @@ def _replay(
         name, params = equation.primitive.name, equation.params
         if not _reads_in([equation]):
             return jaxprs.bind(equation, *inputs)
-        if equation.primitive is _read():
+        if equation.primitive is _READ:
             x, kind = matrices[params["matrix"]], params["kind"]
             result = x.contract(inputs[0], kind) if kind in (0, 1) else getattr(x, kind)(*inputs)
             reads.append((result, *inputs))

@@ -144,7 +144,7 @@ def test_bad_mirrors_and_dynamics():
     make = methods.decentralised_mirror_descent
     with pytest.raises(ValueError, match="mirror must be"):
         make(sets.Simplex(), MIXING, 0.1, mirror="convex")
-    with pytest.raises(TypeError, match="needs sets.Simplex"):
+    with pytest.raises(TypeError, match="entropic step needs"):
         make(sets.L1Ball(), MIXING, 0.1, mirror="entropic")
     opt, x = make(sets.L1Ball(), MIXING, 0.1, dynamics=np.eye(2)), jnp.zeros((AGENTS, 3))
     with pytest.raises(ValueError, match=r"shape \(3, 3\)"):

@@ -1,5 +1,3 @@
-from collections import Counter
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,7 +7,7 @@ from numpy.testing import assert_allclose
 
 import ofwjax
 from ofwjax import regret, sets
-from ofwjax.comparison.counting import counting
+from ofwjax.comparison.counting import Tally, counting
 
 rng = np.random.default_rng(0)
 ROWS = np.float32(rng.normal(0.4, 1, (40, 3)))
@@ -56,8 +54,8 @@ def test_windows_of_a_generated_stream_and_a_bad_length():
 
 
 def test_an_affine_loss_takes_one_oracle_call_a_round():
-    tally, affine = Counter(), jax.jit(lambda x, row: jnp.sum(row * (x + 1)))
+    tally, affine = Tally(), jax.jit(lambda x, row: jnp.sum(row * (x + 1)))
     found = regret.dynamic(LOSSES[0], affine, counting(sets.L1Ball(2.0), tally), START, ROWS)
     truth = np.cumsum(LOSSES[0] - np.float64(ROWS).sum(1) + 2 * abs(ROWS).max(1))
     assert (found.lower <= truth).all() and (truth <= found.upper).all() and found.tight
-    assert tally == {"oracle calls": 40}
+    assert tally.calls == {"oracle calls": 40}
