@@ -24,14 +24,6 @@ def job(name, measure, case):
     return replace(case, name=name, measure=measure, units=1)
 
 
-def numpy_descent(targets, scored, radius, step_size):
-    x, total = np.zeros_like(targets[0]), 0.0
-    for target, truth in zip(targets, scored, strict=True):
-        total += regret.numpy_squared_error(truth, x)[0]
-        x = regret.numpy_project(x - np.float32(2 * step_size) * (x - target), radius)
-    return total
-
-
 def tracking(kind, shape, rounds):
     """`ofw_auto` follows a noisy target, beside projected descent at its best step size."""
     _, seen, clean, _ = problems.make(kind, "squared", "slow", "noisy", 14, shape, rounds)
@@ -44,7 +36,7 @@ def tracking(kind, shape, rounds):
         return np.sum(result.metrics["regret"], dtype=float)
 
     best = cache(lambda: min(STEP_SIZES, key=lambda s: played(projected_descent(domain, s))))
-    name, loop = ("Numba", peers.numba_descent) if kind == "L1" else ("NumPy", numpy_descent)
+    name, loop = ("Numba", peers.numba_descent) if kind == "L1" else ("NumPy", regret.numpy_descent)
     rivals = {
         f"projected descent in {name}": lambda: loop(seen, clean, domain.radius, best()),
         "ofwjax's projected descent": lambda: played(projected_descent(domain, best())),

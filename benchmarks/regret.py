@@ -112,10 +112,13 @@ def interval(measure, loop, shape, rounds, dtype="float32"):
     return Case(name, rounds, ours, rivals, dtype, TOLERANCE, start.nbytes, repeats=3)
 
 
-def numpy_descent(targets, radius, step_size):
-    x, total = np.zeros_like(targets[0]), 0.0
-    for target in targets:
+def numpy_descent(targets, scored, radius, step_size):
+    """Projected descent, whose loss is measured against the `scored` targets."""
+    x, total, step_size = np.zeros_like(targets[0]), 0.0, float(step_size)
+    for t, target in enumerate(targets):
         value, g = numpy_squared_error(target, x)
+        if scored is not targets:
+            value, _ = numpy_squared_error(scored[t], x)
         x, total = numpy_project(x - step_size * g, radius), total + float(value)
     return total
 
@@ -137,7 +140,7 @@ def descent(shape, rounds):
     arguments = domain.radius, rounds**-0.5
     ours = partial(total_loss, methods.projected_descent(domain, rounds**-0.5), start, stream)
     rivals = {
-        "NumPy": partial(numpy_descent, targets, *arguments),
+        "NumPy": partial(numpy_descent, targets, targets, *arguments),
         "optax.projections": partial(optax_descent, stream, *arguments),
     }
     if len(shape) == 1:

@@ -5,6 +5,8 @@ import re
 import numpy as np
 from matplotlib.figure import Figure
 
+from examples.paper.common import markdown
+
 # A loop in Python spends most of a round this short on its own overhead.
 INTERPRETED, OVERHEAD_US = "NumPy|SciPy|copt", 50
 
@@ -27,12 +29,6 @@ def line(rows):
         if "peer" in row
     )
     return f"{first['case']} [{first['dtype']}]: {figure(first['ofwjax_us'])} us; {peers}"
-
-
-def markdown(rows):
-    """A table whose header is the keys of the first row."""
-    lines = [rows[0], ["---"] * len(rows[0]), *(row.values() for row in rows)]
-    return "".join(f"| {' | '.join(cells)} |\n" for cells in lines)
 
 
 def best_alternative(rows):
@@ -84,7 +80,7 @@ def section(suite, table):
     row = job_row if suite == "jobs" else part_row
     rows = [row(name, peers) for (name, _), peers in table.groupby(["case", "dtype"], sort=False)]
     used = [key for key in rows[0] if any(row[key] for row in rows)]
-    return f"### {suite.capitalize()}\n\n{markdown([{k: row[k] for k in used} for row in rows])}"
+    return f"### {suite.capitalize()}\n\n{markdown([{k: row[k] for k in used} for row in rows])}\n"
 
 
 def chart(jobs, machine):

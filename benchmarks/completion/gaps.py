@@ -22,9 +22,9 @@ def hide(path, length, seed):
     return table, np.where(hidden, np.nan, table)
 
 
-def rmse(method, table, shown):
+def rmse(table, shown, filled):
     """The error on the hidden cells after the first fifth."""
-    errors = (method(shown) - table)[len(table) // 5 :]
+    errors = (filled - table)[len(table) // 5 :]
     return np.nanmean(errors[np.isnan(shown[len(table) // 5 :])] ** 2) ** 0.5
 
 
@@ -72,7 +72,7 @@ def tuned(method, *mask):
     ranks = [rank for rank in (1, 2, 5, 10) if rank < table.shape[1] / 2]
     rates = (0.03, 0.1, 0.3, 1) if method is grouse else (0.9, 0.98, 0.998)
     forms = [lambda shown, s=s: method(shown, *s) for s in product(ranks, rates)]
-    return min(forms, key=lambda form: np.nan_to_num(rmse(form, table, shown), nan=np.inf))
+    return min(forms, key=lambda form: np.nan_to_num(rmse(table, shown, form(shown)), nan=np.inf))
 
 
 def errors(path):
@@ -86,7 +86,8 @@ def errors(path):
                 "GROUSE": tuned(grouse, path, length, seed),
                 "PETRELS": tuned(petrels, path, length, seed),
             }
-            row = {key: rmse(method, *hide(path, length, seed)) for key, method in methods.items()}
+            table, shown = hide(path, length, seed)
+            row = {key: rmse(table, shown, method(shown)) for key, method in methods.items()}
             rows.append(row | {"ratio": row["fill"] / min(list(row.values())[2:])})
         frame = pd.DataFrame(rows)
         yield {"table": path.stem, "gaps": name, **frame.mean(), "worst": frame["ratio"].max()}
@@ -96,7 +97,7 @@ def case(path):
     mask = path, 1, SEEDS[0]
     table, shown = hide(*mask)
     rivals = {"GROUSE in NumPy": lambda: tuned(grouse, *mask)(shown)}
-    score = lambda filled: rmse(lambda _: filled, table, shown)  # noqa: E731
+    score = partial(rmse, table, shown)
     name, ours = f"fill, {path.stem}, {table.shape[1]} series", partial(completion.fill, shown)
     return Case(name, len(table), ours, rivals, score=score, trivial=score(last_value(shown)))
 

@@ -9,6 +9,7 @@ import jax
 
 from ofwjax._tree import PyTree
 from ofwjax.sets import EachLeaf, Product, Set
+from ofwjax.sets.combinators import is_set
 
 _COUNTED = {
     "lmo": "oracle calls",
@@ -36,10 +37,7 @@ def counting(domain: Set, tally: Tally) -> Set:
     In a product, every factor's calls count.
     """
     if isinstance(domain, Product):
-        is_factor = lambda node: isinstance(node, Set)  # noqa: E731
-        return Product(
-            jax.tree.map(lambda f: counting(f, tally), domain.factors, is_leaf=is_factor)
-        )
+        return Product(jax.tree.map(lambda f: counting(f, tally), domain.factors, is_leaf=is_set))
     if isinstance(domain, EachLeaf):
         return EachLeaf(counting(domain.domain, tally))
     kind, depth = type(domain), 0

@@ -135,14 +135,14 @@ class _LateRound(NamedTuple):
 
     point: PyTree
     gradient: PyTree
-    points: PyTree
-    trust: jax.Array
+    memo: Memo
 
     def experts_losses(self, loss: Objective | None) -> jax.Array:
         """Return what each expert lost. Linearised losses that come late make the weights swing."""
+        points = self.memo.points
         if loss is None:
-            return lax.map(lambda x: slope(self.gradient, displacement(x, self.point)), self.points)
-        return lax.map(loss, self.points) - loss(self.point)
+            return lax.map(lambda x: slope(self.gradient, displacement(x, self.point)), points)
+        return lax.map(loss, points) - loss(self.point)
 
 
 @pytree_class
@@ -193,7 +193,7 @@ class Auto:
         late = None
         if (sent := getattr(value_fn, "late", None)) and len(sent.memos) == 1:
             played = unwrapped(widen(sent.point))
-            late = _LateRound(played, as_terms(gradient, played), *sent.memos[0])
+            late = _LateRound(played, as_terms(gradient, played), sent.memos[0])
             if loss is None:
                 x = played
             else:  # A loss that has arrived tells more about where the params are now.
@@ -238,7 +238,7 @@ class Auto:
         iterates, forecasts, mixture, scales, safeguard, x0, count = memory
         rounds = real_like(count, scales.diameter)
         scales, travel = scales.with_gradient(length(g), rounds), displacement(x, x0)
-        played, gradient, _, trust = late or _LateRound(x, g, None, safeguard.trust())
+        played, gradient, (_, trust) = late or _LateRound(x, g, Memo(None, safeguard.trust()))
         regret = slope(gradient, displacement(played, x0))
 
         def nearest(target: PyTree) -> PyTree:

@@ -16,6 +16,7 @@ from ofwjax.methods.kernel import contains_all
 from ofwjax.methods.projected import DescentState, ProjectedDescent, check_projectable, updates_to
 from ofwjax.methods.value_fn import checked_value_fn
 from ofwjax.sets import Domain, Set, as_set
+from ofwjax.structured.gradients import value_and_gradient
 
 
 class AderState(NamedTuple):
@@ -62,9 +63,9 @@ class Ader:
 
         def descend(row: tuple) -> tuple:
             step_size, point, expert = row
-            loss, slope = jax.value_and_grad(loss_fn)(point)
-            method, slope = ProjectedDescent(self.domain, step_size), widen(optax.tree.conj(slope))
-            return *method.step(slope, expert, point), real_like(loss, step_size)
+            loss, slope = value_and_gradient(loss_fn, point)
+            method = ProjectedDescent(self.domain, step_size)
+            return *method.step(widen(slope), expert, point), real_like(loss, step_size)
 
         points, experts, losses = lax.map(descend, (step_sizes, state.points, state.experts))
         rate = self.boost * math.sqrt(8 / self.horizon) / (bound * diameter)

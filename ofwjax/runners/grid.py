@@ -135,7 +135,6 @@ class ProblemFamily:
     metrics: Metrics | None
     feedback: Feedback
     wanted: _Wanted = static(init=False)
-    sweeps_delay: bool = static(init=False)
 
     def __post_init__(self) -> None:
         if not callable(self.make_opt):
@@ -153,7 +152,6 @@ class ProblemFamily:
         )
         object.__setattr__(self, "wanted", wanted)
         used = {name for taken in wanted for name in taken}
-        object.__setattr__(self, "sweeps_delay", "delay" in names and "delay" not in used)
         if self.sweeps_delay:
             used.add("delay")
             longest = make_feedback(self.loss_fn, np.ravel(names["delay"]), False, None, None).slots
@@ -169,6 +167,11 @@ class ProblemFamily:
                 "The grid has seeds, but nothing is random. Pass an estimator or a Generated "
                 "stream, or take `seed` as an argument."
             )
+
+    @property
+    def sweeps_delay(self) -> bool:
+        """Whether the grid's "delay" is the runner's, as none of the functions takes it."""
+        return "delay" in self.grid.values and not any("delay" in taken for taken in self.wanted)
 
     def play(self, index: Any, **options: Any) -> Result:
         """Run the point at a flat index. The options are those of `play_horizon`."""
